@@ -1,0 +1,6 @@
+"""Periodic orbits, gradients and proofs for recurrent and delayed networks, in JAX."""
+
+import lazy_loader
+
+# The public names are listed in __init__.pyi. Each loads on first use, as JAX is slow to import.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+"""Model files, plots and the command line."""

@@ -1,0 +1,1 @@
+"""What every part shares: activations, checks, result codes, batches and small matrices."""

@@ -1,0 +1,84 @@
+"""Turn arguments into arrays, or say what is wrong with them."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Float, PyTree
+
+
+def is_concrete(tree: PyTree) -> bool:
+    """Whether the values are known, as they are outside `jit`, `vmap` and `grad`."""
+    return not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def float_dtype(*values: PyTree) -> np.dtype:
+    """The dtype to compute in. Float arrays decide it, and Python numbers follow them."""
+    dtypes = {
+        leaf.dtype
+        for leaf in jax.tree.leaves(values)
+        if isinstance(leaf, jax.Array | np.ndarray) and not getattr(leaf, "weak_type", False)
+    }
+    sizes = [dtype.itemsize for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    return jax.dtypes.canonicalize_dtype(np.float32 if max(sizes, default=8) < 8 else np.float64)
+
+
+def as_array(
+    name: str, value: Any, shape: Sequence[int | str], dtype: np.dtype
+) -> Float[Array, "..."]:
+    """Convert an argument to a finite float array whose last axes are `shape`.
+
+    Any axes before those are batch axes. A string in `shape` names an axis of any positive size.
+    """
+    array = _real_array(name, value)
+    core = array.shape[array.ndim - len(shape) :]
+    if array.ndim < len(shape) or any(
+        size == 0 if isinstance(wanted, str) else size != wanted
+        for size, wanted in zip(core, shape, strict=True)
+    ):
+        expected = ", ".join(["...", *map(str, shape)])
+        raise ValueError(f"{name} has shape {array.shape}, but ({expected}) was expected")
+    # Converting now keeps a constant concrete, and so checkable, inside a caller's jit.
+    if not (isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type):
+        with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
+            array = jax.device_put(array.astype(dtype))
+    require(name, array, np.isfinite, f"finite in {dtype}")
+    return array
+
+
+def _real_array(name: str, value: Any) -> Array | np.ndarray:
+    try:
+        if not isinstance(value, jax.Array):
+            value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged, but rows of equal length were expected") from error
+    if value.dtype.kind not in "biuf" and not jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(f"{name} holds {value.dtype} values, but real numbers were expected")
+    return value
+
+
+def require(name: str, array: Any, test: Callable[[np.ndarray], Any], expected: str) -> None:
+    """Raise unless every entry passes `test`. Traced values cannot be checked, and pass."""
+    if isinstance(array, Tracer):
+        return
+    values = np.asarray(array)
+    passed = np.asarray(test(values))
+    if not passed.all():
+        index = np.unravel_index(passed.argmin(), passed.shape)
+        where = f"[{', '.join(map(str, index))}]" if index else ""
+        raise ValueError(f"{name}{where} is {values[index]}, but it must be {expected}")
+
+
+def as_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Convert an argument to a whole number of at least `minimum`."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, but a whole number was expected") from None
+    if count < minimum:
+        raise ValueError(f"{name} is {count}, but it must be at least {minimum}")
+    return count

@@ -1,0 +1,58 @@
+"""What a module's fields declare about themselves: their rank, and whether they are trained."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+from jaxtyping import PyTree
+
+Training = Literal["always", "alpha", "delays", "never"]
+
+
+class Declaration(NamedTuple):
+    rank: int | None = None  # None: unknown, so the array has no batch axes
+    training: Training = "always"
+
+
+def member_field(rank: int | None, training: Training = "always", **options: Any) -> Any:
+    """Declare a field whose arrays have `rank` axes for one member, after any batch axes."""
+    return eqx.field(metadata={"declaration": Declaration(rank, training)}, **options)
+
+
+def declarations(tree: PyTree, inherited: Declaration) -> Iterator[Declaration]:
+    """Yield the declaration that governs each leaf of `tree`, in the order of its leaves."""
+    for path, _ in jax.tree.leaves_with_path(tree):
+        yield _follow(tree, path, inherited)
+
+
+def _follow(node: Any, path: tuple, declaration: Declaration) -> Declaration:
+    for key in path:
+        if isinstance(node, eqx.Module):
+            field = {field.name: field for field in dataclasses.fields(node)}[key.name]
+            declaration = field.metadata.get("declaration", declaration)
+            node = getattr(node, key.name)
+        elif type(node) in (tuple, list, dict):
+            node = node[key.key if isinstance(node, dict) else key.idx]
+        else:
+            break
+    return declaration
+
+
+def trainable(network: PyTree, *, alpha: bool = False, delays: bool = False) -> PyTree[bool]:
+    """The filter that says which of a network's arrays an optimiser should update.
+
+    Use it as `params, rest = eqx.partition(network, trainable(network))`.
+
+    Args:
+        network: Any model, or a pytree that holds models.
+        alpha: Train the context factors alpha and gamma too.
+        delays: Train the delays too.
+    """
+    wanted = {"always": True, "alpha": alpha, "delays": delays, "never": False}
+    leaves, structure = jax.tree.flatten(network)
+    return structure.unflatten(
+        eqx.is_inexact_array(leaf) and wanted[declaration.training]
+        for leaf, declaration in zip(leaves, declarations(network, Declaration()), strict=True)
+    )

@@ -1,0 +1,111 @@
+"""Why a member of a batch succeeded or failed."""
+
+import enum
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+
+from .checks import is_concrete
+
+
+class NumericalWarning(RuntimeWarning):
+    """Some members of a batch failed. Their `result` says why."""
+
+
+class Reason(enum.IntEnum):
+    """The outcomes that a `Result` can hold."""
+
+    success = 0
+    invalid = 1
+    diverged = 2
+    not_converged = 3
+    singular = 4
+    max_steps_reached = 5
+    tolerance_not_met = 6
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Reason.success: "solved to the tolerance",
+    Reason.invalid: "a value is not finite or is out of range, such as a negative delay",
+    Reason.diverged: "the state grew without bound",
+    Reason.not_converged: "no orbit was found; try a guess, or more restarts",
+    Reason.singular: (
+        "a Floquet multiplier is 1, so no isolated orbit is here "
+        "(for a linear output layer, condition A11 fails)"
+    ),
+    Reason.max_steps_reached: "the run needs more steps; raise max_steps or the tolerances",
+    Reason.tolerance_not_met: "the error is above the tolerances; raise them, or capacity",
+}
+
+
+class Result(eqx.Module):
+    """One `Reason` for each member. Compare it with one, index it or print it."""
+
+    code: Int[Array, "*batch"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.code.shape
+
+    def counts(self) -> dict[Reason, int]:
+        """How many members ended for each reason."""
+        counts = np.bincount(np.ravel(np.asarray(self.code)))
+        return {Reason(code): int(count) for code, count in enumerate(counts) if count}
+
+    def __eq__(self, other: Any) -> Bool[Array, "*batch"]:  # pyright: ignore
+        return self.code == (other.code if isinstance(other, Result) else int(other))
+
+    def __ne__(self, other: Any) -> Bool[Array, "*batch"]:  # pyright: ignore
+        return ~(self == other)
+
+    def __getitem__(self, index: Any) -> "Result":
+        return Result(self.code[index])
+
+    def __iter__(self) -> Any:
+        return map(Result, self.code)
+
+    def __int__(self) -> int:
+        return int(self.code)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.code, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        if not (isinstance(self.code, jax.Array | np.ndarray) and is_concrete(self)):
+            return f"Result({self.code})"
+        return _describe(self.counts(), numbered=self.shape != ())
+
+
+def _describe(counts: dict[Reason, int], numbered: bool) -> str:
+    return "; ".join(
+        (f"{count} " if numbered else "") + reason.name + (f": {reason.message}" if reason else "")
+        for reason, count in counts.items()
+    )
+
+
+def warn_of_failures(caller: str, result: Result) -> None:
+    """Warn once, with a count, if a member failed. Call it straight from the public function."""
+    if is_concrete(result.code) and np.asarray(result.code).any():
+        failures = {reason: count for reason, count in result.counts().items() if reason}
+        summary = f"{sum(failures.values())} of {result.code.size} failed"
+        message = f"{caller}: {summary} ({_describe(failures, numbered=True)})"
+        warnings.warn(message, NumericalWarning, stacklevel=3)
+
+
+def fill_failures(tree: PyTree, success: Bool[Array, "*batch"], fill: ArrayLike) -> PyTree:
+    """Overwrite the failed members of arrays whose leading axes are those of `success`."""
+
+    def mask(leaf: Array) -> Array:
+        keep = success.reshape(success.shape + (1,) * (leaf.ndim - success.ndim))
+        return jnp.where(keep, leaf, jnp.asarray(fill).astype(leaf.dtype))
+
+    return jax.tree.map(mask, tree)

@@ -1,0 +1,1 @@
+"""Delayed networks, with their solver, equilibria and characteristic roots."""

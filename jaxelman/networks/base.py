@@ -1,0 +1,124 @@
+"""What the solvers know about a discrete-time network, and its unroll."""
+
+import abc
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from ..core.batches import Batch
+from ..core.checks import as_array, float_dtype
+
+
+class AbstractNetwork(eqx.Module):
+    """A network that turns a state and an input into the next state and an output.
+
+    A subclass supplies `step` and `rest_state`. Fields declared with `member_field` may carry
+    leading batch axes.
+    """
+
+    # True if `step` also works when its arguments and all arrays of the network have one more,
+    # last, axis of lanes, each of the same size or of size 1. Otherwise solvers `vmap` it.
+    steps_tiles: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def step(self, state: PyTree, u: Float[Array, " r"]) -> tuple[PyTree, PyTree]:
+        """Advance one network, with no batch axes, by one input. Return `(state, y)`."""
+
+    @property
+    @abc.abstractmethod
+    def rest_state(self) -> PyTree:
+        """The state of one network before any input."""
+
+    @property
+    def in_size(self) -> int | None:
+        """The number of inputs, if the network knows it."""
+        return None
+
+    @property
+    def calls_user_code(self) -> bool:
+        """Whether `step` runs a function of the user's, which may close over traced values."""
+        return True
+
+    @property
+    def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
+        """The matrix by which a linear output layer feeds its own context, if there is one."""
+        return None
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return Batch.of(network=(self, None)).shape
+
+    def __call__(
+        self, inputs: Float[ArrayLike, "*batch time r"], state: PyTree | None = None
+    ) -> tuple[PyTree, PyTree]:
+        """Run the network over `inputs`, from `state` or from rest.
+
+        Returns:
+            The outputs, whose row k answers row k of `inputs`, and the state after the last row.
+        """
+        dtype = float_dtype(self, inputs, state)
+        inputs = self.as_inputs(inputs, dtype)
+        if state is None:
+            return _unroll(Batch.of(network=(self, None), inputs=(inputs, 2)))
+        state = self.as_state("state", state, dtype)
+        return _unroll(Batch.of(network=(self, None), inputs=(inputs, 2), state=(state, 1)))
+
+    def unroll(self, inputs: Float[Array, "time r"], state: PyTree) -> tuple[PyTree, PyTree]:
+        """`__call__` for one network, with checked arguments."""
+        state, outputs = jax.lax.scan(lambda state, u: self.step(state, u), state, inputs)
+        return outputs, state
+
+    def as_inputs(self, inputs: Any, dtype: np.dtype) -> Float[Array, "*batch time r"]:
+        """Check and convert a sequence of inputs."""
+        return as_array("inputs", inputs, ("time", self.in_size or "inputs"), dtype)
+
+    def as_state(
+        self, name: str, state: Any, dtype: np.dtype, axes: tuple[int, ...] = ()
+    ) -> Float[Array, "*batch n"]:
+        """Check a state, or an array of states with `axes`, and flatten each to a vector."""
+        rest, structure = jax.tree.flatten(self.rest_state)
+        try:
+            given = structure.flatten_up_to(state)
+        except ValueError:
+            found = jax.tree.structure(state)
+            raise ValueError(f"{name} is a {found}, but a {structure} was expected") from None
+        leaves = [
+            as_array(name, leaf, (*axes, *like.shape), dtype)
+            for leaf, like in zip(given, rest, strict=True)
+        ]
+        if len(rest) == 1 and rest[0].ndim == 1:
+            return leaves[0]
+        parts = {
+            f"{name}[{index}]": (leaf, like.ndim)
+            for index, (leaf, like) in enumerate(zip(leaves, rest, strict=True))
+        }
+        return Batch.of(**parts).map(lambda **parts: flatten_state(list(parts.values())))
+
+    def unflatten_state(self, vector: Float[Array, "*batch n"]) -> PyTree:
+        """Give flat states the structure of `rest_state`."""
+        rest, structure = jax.tree.flatten(self.rest_state)
+        if len(rest) == 1 and rest[0].ndim == 1:
+            return structure.unflatten([vector])
+        pieces = jnp.split(vector, np.cumsum([like.size for like in rest])[:-1], axis=-1)
+        return structure.unflatten(
+            piece.reshape((*vector.shape[:-1], *like.shape))
+            for piece, like in zip(pieces, rest, strict=True)
+        )
+
+
+def flatten_state(state: PyTree) -> Float[Array, " n"]:
+    """The state of one network as a vector."""
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(state)])
+
+
+@jax.jit
+def _unroll(batch: Batch) -> tuple[PyTree, PyTree]:
+    def member(network: AbstractNetwork, inputs: Array, state: Array | None = None) -> PyTree:
+        state = flatten_state(network.rest_state).astype(inputs.dtype) if state is None else state
+        return network.unroll(inputs, network.unflatten_state(state))
+
+    return batch.map(member)

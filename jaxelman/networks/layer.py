@@ -1,0 +1,54 @@
+"""The equations of one layer, for one network or for a tile of them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..core.activations import Activations
+from ..core.checks import as_array, require
+from ..core.linalg import matvec
+
+
+def fire(
+    activation: Activations,
+    bias: Float[Array, "n *lanes"],
+    links: Iterable[tuple[Float[Array, "n _ *lanes"] | None, Float[Array, "_ *lanes"]]],
+) -> Float[Array, "n *lanes"]:
+    """A layer's value, from `(weight, source)` pairs. A weight of None is the identity."""
+    for weight, source in links:
+        bias = bias + (source if weight is None else matvec(weight, source))
+    return activation(bias)
+
+
+def remember(
+    factor: Float[Array, "*lanes"],
+    context: Float[Array, "n *lanes"],
+    value: Float[Array, "n *lanes"],
+) -> Float[Array, "n *lanes"]:
+    """The next context of a layer that has just fired `value`."""
+    return clip_factor(factor) * context + value
+
+
+def clip_factor(factor: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Clip a context factor into [0, 1), where training may have pushed it out."""
+    below_one = 1 - jnp.finfo(factor.dtype).epsneg
+    # jnp.clip would halve the gradient at 0, the classical network.
+    return jnp.where(factor < 0, 0, jnp.where(factor > below_one, below_one, factor))
+
+
+def as_factor(name: str, value: Any, dtype: np.dtype) -> Float[Array, "*batch"]:
+    """Convert an argument to a context factor."""
+    factor = as_array(name, value, (), dtype)
+    require(name, factor, lambda factor: (factor >= 0) & (factor < 1), "in [0, 1)")
+    return factor
+
+
+def random_weight(key: PRNGKeyArray, rows: int, columns: int) -> Float[Array, "rows columns"]:
+    """Uniform in ±1/√columns, which gives a square matrix a spectral radius near 0.58."""
+    limit = 1 / math.sqrt(columns)
+    return jax.random.uniform(key, (rows, columns), minval=-limit, maxval=limit)

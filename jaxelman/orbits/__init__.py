@@ -1,0 +1,1 @@
+"""Periodic orbits of anything with a `step`."""

@@ -1,0 +1,1 @@
+"""Certificates, checked on the host with outward rounding."""
