@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+import wadler_lindig
 from jaxtyping import Array, Float
 
 SlopeRange = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -96,6 +97,10 @@ class Activations:
 
     def __repr__(self) -> str:
         return repr(self.kinds[0] if len(self.kinds) == 1 else list(self.per_neuron))
+
+    def __pdoc__(self, **options: object) -> object:
+        """How equinox prints it in a network."""
+        return wadler_lindig.TextDoc(repr(self))
 
 
 ActivationsLike = ActivationLike | Sequence[ActivationLike] | Activations

@@ -84,7 +84,7 @@ class Batch:
         }
 
     def map(self, function: Callable[..., PyTree]) -> PyTree:
-        """Call `function(**arguments)` for each member by `vmap`, copying nothing that is shared."""
+        """Call `function(**arguments)` for each member by `vmap`, copying no shared array."""
         shape = self.shape
 
         def apply(*arrays: Array) -> PyTree:
