@@ -1,7 +1,7 @@
 """What the solvers know about a discrete-time network, and its unroll."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -108,6 +108,17 @@ class AbstractNetwork(eqx.Module):
             piece.reshape((*vector.shape[:-1], *like.shape))
             for piece, like in zip(pieces, rest, strict=True)
         )
+
+
+Network = TypeVar("Network", bound=AbstractNetwork)
+
+
+def assemble(cls: type[Network], **fields: Any) -> Network:
+    """Build a network from checked fields, passing over the `__init__` that draws weights."""
+    network = object.__new__(cls)
+    vars(network).update(fields)
+    _ = network.batch_shape  # raises unless the batch axes broadcast
+    return network
 
 
 def flatten_state(state: PyTree) -> Float[Array, " n"]:

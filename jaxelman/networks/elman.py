@@ -11,8 +11,11 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ..core.activations import Activations, ActivationsLike, as_activations
 from ..core.checks import as_array, as_count, float_dtype
 from ..core.fields import member_field
-from .base import AbstractNetwork
-from .layer import as_factor, clip_factor, fire, random_weight, remember
+from .base import AbstractNetwork, assemble
+from .firing import Circuit
+from .graph import INPUT, Edge, wire
+from .layer import as_bias, as_factor, clip_factor, fire, leave_room, random_weight, remember
+from .layered import LayeredNetwork
 
 
 class AbstractElman(AbstractNetwork):
@@ -49,13 +52,33 @@ class AbstractElman(AbstractNetwork):
         """The hidden layer's value x."""
         return fire(self.activation, self.hidden_bias, [(self.B, u), (self.A, context)])
 
-    @classmethod
-    def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        """Build a network from checked fields. `__init__` is taken: it draws random weights."""
-        network = object.__new__(cls)
-        vars(network).update(fields)
-        _ = network.batch_shape  # raises unless the batch axes broadcast
-        return network
+    def as_layered(self) -> LayeredNetwork:
+        """The same network with the same state, as a graph of the layers "hidden" and "output"."""
+        graph, weights, biases, alphas = self._circuit()
+        if self.C is None:
+            identity = np.eye(self.hidden_size, dtype=self.A.dtype)
+            with jax.ensure_compile_time_eval():
+                weights = {**weights, ("hidden", "output", 0): jnp.asarray(identity)}
+        return assemble(LayeredNetwork, graph=graph, weights=weights, biases=biases, alphas=alphas)
+
+    def unroll(
+        self, inputs: Float[Array, "time r"], state: Float[Array, " state"]
+    ) -> tuple[Float[Array, "time m"], Float[Array, " state"]]:
+        return self._circuit().unroll(inputs, state)
+
+    def _circuit(self) -> Circuit:
+        weights = {
+            (INPUT, "hidden", 0): self.B,
+            ("hidden", "hidden", 1): self.A,
+            ("hidden", "output", 0): self.C,
+        }
+        alphas = {"hidden": self.alpha}
+        if isinstance(self, OHFElman):
+            weights["output", "output", 1], alphas["output"] = self.D, self.gamma
+        activations = {"hidden": self.activation, "output": self.output_activation}
+        graph = wire(self.in_size, activations, map(Edge._make, weights), "output")
+        biases = {"hidden": self.hidden_bias, "output": self.output_bias}
+        return Circuit(graph, weights, biases, alphas)
 
 
 class Elman(AbstractElman):
@@ -88,7 +111,7 @@ class Elman(AbstractElman):
     ):
         A, B, C, _ = _random_weights(in_size, hidden_size, out_size, key)
         drawn = self.from_weights(A, B, C, alpha, None, None, activation, output_activation)
-        vars(self).update(vars(drawn), A=_leave_room(A, drawn.alpha))
+        vars(self).update(vars(drawn), A=leave_room(A, drawn.alpha))
 
     @classmethod
     def from_weights(
@@ -107,9 +130,10 @@ class Elman(AbstractElman):
         Rows receive and columns send. Any array, alpha too, may have leading batch axes.
         """
         dtype = float_dtype(A, B, C, hidden_bias, output_bias)
-        return cls._from_fields(
-            _checked(A, B, C, alpha, hidden_bias, output_bias, activation, output_activation, dtype)
+        fields = _checked(
+            A, B, C, alpha, hidden_bias, output_bias, activation, output_activation, dtype
         )
+        return assemble(cls, **fields)
 
     @property
     def rest_state(self) -> Float[np.ndarray, " n"]:
@@ -150,7 +174,7 @@ class OHFElman(AbstractElman):
         drawn = self.from_weights(
             A, B, C, D, alpha, gamma, activation=activation, output_activation=output_activation
         )
-        vars(self).update(vars(drawn), A=_leave_room(A, drawn.alpha), D=_leave_room(D, drawn.gamma))
+        vars(self).update(vars(drawn), A=leave_room(A, drawn.alpha), D=leave_room(D, drawn.gamma))
 
     @classmethod
     def from_weights(
@@ -173,7 +197,7 @@ class OHFElman(AbstractElman):
         )
         m = fields["output_bias"].shape[-1]
         fields.update(D=as_array("D", D, (m, m), dtype), gamma=as_factor("gamma", gamma, dtype))
-        return cls._from_fields(fields)
+        return assemble(cls, **fields)
 
     @property
     def rest_state(self) -> Float[np.ndarray, " n+m"]:
@@ -208,11 +232,6 @@ def _random_weights(
     ]
 
 
-def _leave_room(weight: Float[Array, "n n"], factor: Float[Array, "*batch"]) -> Array:
-    """A context sums to 1 / (1 - factor) times its layer, so shrink the weights that read it."""
-    return weight * (1 - factor.max())
-
-
 def _checked(
     A: Any,
     B: Any,
@@ -236,16 +255,8 @@ def _checked(
         "B": as_array("B", B, (n, "r"), dtype),
         "C": C,
         "alpha": as_factor("alpha", alpha, dtype),
-        "hidden_bias": _as_bias("hidden_bias", hidden_bias, n, dtype),
-        "output_bias": _as_bias("output_bias", output_bias, m, dtype),
+        "hidden_bias": as_bias("hidden_bias", hidden_bias, n, dtype),
+        "output_bias": as_bias("output_bias", output_bias, m, dtype),
         "activation": as_activations("activation", activation, n),
         "output_activation": as_activations("output_activation", output_activation, m),
     }
-
-
-def _as_bias(name: str, value: Any, size: int, dtype: np.dtype) -> Float[Array, "*batch size"]:
-    if value is None:
-        value = np.zeros(size)
-    elif jnp.isscalar(value):
-        value = jnp.full(size, value)
-    return as_array(name, value, (size,), dtype)

@@ -52,3 +52,17 @@ def random_weight(key: PRNGKeyArray, rows: int, columns: int) -> Float[Array, "r
     """Uniform in ±1/√columns, which gives a square matrix a spectral radius near 0.58."""
     limit = 1 / math.sqrt(columns)
     return jax.random.uniform(key, (rows, columns), minval=-limit, maxval=limit)
+
+
+def leave_room(weight: Float[Array, "m n"], factor: Float[Array, "*batch"]) -> Float[Array, "m n"]:
+    """A context sums to 1 / (1 - factor) times its layer, so shrink the weights that read it."""
+    return weight * (1 - factor.max())
+
+
+def as_bias(name: str, value: Any, size: int, dtype: np.dtype) -> Float[Array, "*batch size"]:
+    """Convert an argument to a bias: None for zero, one number for all neurons, or a vector."""
+    if value is None:
+        value = np.zeros(size)
+    elif jnp.isscalar(value):
+        value = value * np.ones(size, dtype)
+    return as_array(name, value, (size,), dtype)
