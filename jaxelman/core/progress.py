@@ -1,0 +1,53 @@
+"""A progress bar for long tasks, shown only where a person is watching."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# Tasks that end sooner show nothing, and never import rich.
+_PATIENCE_SECONDS = 0.5
+
+
+@contextlib.contextmanager
+def progress(
+    description: str, total: float | None, show: bool | None = None
+) -> Iterator[Callable[..., None]]:
+    """Yield `advance(amount=1, note="")`, which moves a bar on standard error.
+
+    Args:
+        description: The text before the bar.
+        total: The amount at which the bar is full, or None if that is unknown.
+        show: True or False to insist. By default a bar appears after half a second, on a terminal
+            or in a notebook.
+    """
+    start, done, bar = time.monotonic(), 0.0, None
+
+    def advance(amount: float = 1, note: str = "") -> None:
+        nonlocal done, bar
+        done += amount
+        due = time.monotonic() - start > _PATIENCE_SECONDS if show is None else show
+        if bar is None and due:
+            bar = stack.enter_context(_bar(insist=bool(show)))
+            bar.add_task(description, total=total, note=note)
+        if bar is not None:
+            bar.update(bar.task_ids[0], completed=done, note=note)
+
+    with contextlib.ExitStack() as stack:
+        yield advance
+
+
+def _bar(insist: bool) -> Any:
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    console = Console(stderr=True)
+    watched = console.is_terminal or console.is_jupyter
+    return Progress(
+        *Progress.get_default_columns(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=console,
+        transient=watched,
+        redirect_stdout=False,
+        disable=not (watched or insist),
+    )
