@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .graph import INPUT, Edge, Graph, Names
-from .layer import fire, remember
+from .layer import apply_to_rows, fire, join, remember
 
 # Arrays by the name of a layer. A memory is c(k - 1), ..., c(k - depth), end to end.
 ByName = dict[str, Array]
@@ -28,7 +28,7 @@ class Circuit(NamedTuple):
         memories = {name: state[span] for name, span in self.graph.spans.items()}
         values = self._fire(stages, self.biases, {INPUT: u}, memories)
         following = self._remember(memories, values)
-        return _join(list(following.values()) or [state]), values[self.graph.output]
+        return join(list(following.values()) or [state]), values[self.graph.output]
 
     def unroll(
         self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
@@ -55,7 +55,7 @@ class Circuit(NamedTuple):
             total = jnp.broadcast_to(self.biases[name], (time, graph.sizes[name]))
             for edge in graph.incoming[name]:
                 if edge.source in values:
-                    total = total + _apply_to_rows(self.weights[edge], read(edge))
+                    total = total + apply_to_rows(self.weights[edge], read(edge))
             return total.astype(inputs.dtype)
 
         record(INPUT, inputs, inputs)
@@ -99,7 +99,7 @@ class Circuit(NamedTuple):
                 zeros = {name: jnp.zeros((graph.sizes[name], *lanes), bias.dtype) for name in core}
                 own = {name: memories[name] for name in core if name in memories}
                 values |= self._fire([(name,) for name in core], zeros, {}, own)
-            return _join(list(self._remember(memories, values).values()))
+            return join(list(self._remember(memories, values).values()))
 
         return jax.vmap(column, out_axes=1)(jnp.eye(sum(lengths.values()), dtype=bias.dtype))
 
@@ -145,14 +145,5 @@ class Circuit(NamedTuple):
             context, size = values[name], self.graph.sizes[name]
             if name in self.alphas:
                 context = remember(self.alphas[name], memory[:size], context)
-            following[name] = _join([context, memory[:-size]])
+            following[name] = join([context, memory[:-size]])
         return following
-
-
-def _apply_to_rows(weight: Float[Array, "m n"] | None, rows: Float[Array, "time n"]) -> Array:
-    return rows if weight is None else jnp.matmul(rows, weight.T, precision="highest")
-
-
-def _join(pieces: list[Float[Array, "_ *#lanes"]]) -> Float[Array, "n *lanes"]:
-    lanes = jnp.broadcast_shapes(*(piece.shape[1:] for piece in pieces))
-    return jnp.concatenate([jnp.broadcast_to(piece, (len(piece), *lanes)) for piece in pieces])

@@ -99,7 +99,7 @@ class Graph:
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
-        """The cores and the other layers, ordered so that each reads only itself and earlier ones."""
+        """The cores and the other layers, in an order in which none reads a later one."""
         digraph = self._digraph(self.edges)
         digraph.remove_node(INPUT)
         groups = nx.condensation(digraph)

@@ -41,6 +41,17 @@ def clip_factor(factor: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(factor < 0, 0, jnp.where(factor > below_one, below_one, factor))
 
 
+def apply_to_rows(weight: Float[Array, "m n"] | None, rows: Float[Array, "time n"]) -> Array:
+    """`weight @ row` at every time, as one product."""
+    return rows if weight is None else jnp.matmul(rows, weight.T, precision="highest")
+
+
+def join(pieces: list[Float[Array, "_ *#lanes"]]) -> Float[Array, "n *lanes"]:
+    """Put the pieces of a state end to end. Some may be shared by all lanes."""
+    lanes = jnp.broadcast_shapes(*(piece.shape[1:] for piece in pieces))
+    return jnp.concatenate([jnp.broadcast_to(piece, (len(piece), *lanes)) for piece in pieces])
+
+
 def as_factor(name: str, value: Any, dtype: np.dtype) -> Float[Array, "*batch"]:
     """Convert an argument to a context factor."""
     factor = as_array(name, value, (), dtype)

@@ -1,0 +1,63 @@
+"""Equinox's recurrent cells as networks."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from .base import AbstractNetwork
+
+Cell = eqx.nn.GRUCell | eqx.nn.LSTMCell
+
+
+class CellNetwork(AbstractNetwork):
+    """The network that `from_cell` returns. Its state is the cell's: h, or (h, c) for an LSTM."""
+
+    cell: Cell
+    readout: Callable[[Array], PyTree] | None
+
+    @property
+    def in_size(self) -> int:
+        return self.cell.input_size
+
+    @property
+    def calls_user_code(self) -> bool:
+        plain_readout = self.readout is None or type(self.readout) is eqx.nn.Linear
+        return not (plain_readout and type(self.cell) in (eqx.nn.GRUCell, eqx.nn.LSTMCell))
+
+    @property
+    def rest_state(self) -> PyTree:
+        zeros = np.zeros(self.cell.hidden_size, self.cell.weight_hh.dtype)
+        return (zeros, zeros) if isinstance(self.cell, eqx.nn.LSTMCell) else zeros
+
+    def step(self, state: PyTree, u: Float[Array, " r"]) -> tuple[PyTree, PyTree]:
+        with jax.default_matmul_precision("highest"):
+            state = self.cell(u, state)
+            hidden = jax.tree.leaves(state)[0]
+            return state, hidden if self.readout is None else self.readout(hidden)
+
+
+def from_cell(cell: Cell, readout: Callable[[Array], PyTree] | None = None) -> CellNetwork:
+    """Wrap an equinox GRU or LSTM cell as a network. Gradients reach `.cell` and `.readout`.
+
+    Args:
+        cell: An `equinox.nn.GRUCell` or `equinox.nn.LSTMCell`.
+        readout: Maps the hidden vector h to y, as an `equinox.nn.Linear` does. Without it, y = h.
+    """
+    if not isinstance(cell, Cell):
+        raise TypeError(
+            f"cell is a {type(cell).__name__}, but an equinox GRUCell or LSTMCell was expected; "
+            "from_step wraps any other cell"
+        )
+    if not (readout is None or callable(readout)):
+        raise TypeError(
+            f"readout is a {type(readout).__name__}, but a function of the hidden vector, "
+            "such as an equinox.nn.Linear, was expected"
+        )
+    if isinstance(readout, eqx.nn.Linear) and readout.weight.shape[-1] != cell.hidden_size:
+        raise ValueError(
+            f"readout takes {readout.in_features} values, but the cell has {cell.hidden_size}"
+        )
+    return CellNetwork(cell, readout)
