@@ -16,6 +16,7 @@ from .firing import Circuit
 from .graph import INPUT, Edge, wire
 from .layer import as_bias, as_factor, clip_factor, fire, leave_room, random_weight, remember
 from .layered import LayeredNetwork
+from .unrolling import unroll
 
 
 class AbstractElman(AbstractNetwork):
@@ -64,7 +65,7 @@ class AbstractElman(AbstractNetwork):
     def unroll(
         self, inputs: Float[Array, "time r"], state: Float[Array, " state"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " state"]]:
-        return self._circuit().unroll(inputs, state)
+        return unroll(self._circuit(), inputs, state)
 
     def _circuit(self) -> Circuit:
         weights = {

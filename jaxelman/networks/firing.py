@@ -1,14 +1,14 @@
-"""How a graph of layers computes: one step, or a whole run with its feedforward parts at once."""
+"""How a graph of layers computes one step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .graph import INPUT, Edge, Graph, Names
-from .layer import apply_to_rows, fire, join, remember
+from .graph import INPUT, Graph, Names
+from .layer import Links, join, net_input, remember
 
 # Arrays by the name of a layer. A memory is c(k - 1), ..., c(k - depth), end to end.
 ByName = dict[str, Array]
@@ -26,52 +26,9 @@ class Circuit(NamedTuple):
         self, stages: Iterable[Names], state: Float[Array, "n *lanes"], u: Float[Array, "r *lanes"]
     ) -> tuple[Float[Array, "n *lanes"], Float[Array, "m *lanes"]]:
         memories = {name: state[span] for name, span in self.graph.spans.items()}
-        values = self._fire(stages, self.biases, {INPUT: u}, memories)
-        following = self._remember(memories, values)
+        values, _ = self.fire(stages, self.biases, {INPUT: u}, memories)
+        following = self.remember(memories, values)
         return join(list(following.values()) or [state]), values[self.graph.output]
-
-    def unroll(
-        self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
-    ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:
-        """Run each part over all time before the next, so that only loops need a scan."""
-        graph, time = self.graph, len(inputs)
-        memories = {name: state[span] for name, span in graph.spans.items()}
-        values, histories = {}, {}
-
-        def record(name: str, value: Array, contexts: Array) -> None:
-            values[name] = value
-            if name in memories:
-                past = memories[name].reshape(graph.depths[name], -1)[::-1]
-                histories[name] = jnp.concatenate([past, contexts])
-
-        def read(edge: Edge) -> Array:
-            if not edge.delay:
-                return values[edge.source]
-            start = graph.depths[edge.source] - edge.delay
-            return histories[edge.source][start : start + time]
-
-        def drive(name: str) -> Array:
-            """The bias, and all that comes from earlier parts."""
-            total = jnp.broadcast_to(self.biases[name], (time, graph.sizes[name]))
-            for edge in graph.incoming[name]:
-                if edge.source in values:
-                    total = total + apply_to_rows(self.weights[edge], read(edge))
-            return total.astype(inputs.dtype)
-
-        record(INPUT, inputs, inputs)
-        for names, recurrent in graph.parts:
-            drives = {name: drive(name) for name in names}
-            own = {name: memories[name] for name in names if name in memories}
-            if recurrent or own.keys() & self.alphas.keys():
-                fired, contexts = self._scan(names, drives, own)
-            else:
-                fired = contexts = {
-                    name: jax.vmap(graph.activations[name])(drives[name]) for name in names
-                }
-            for name in names:
-                record(name, fired[name], contexts.get(name, fired[name]))
-        final = [histories[name][time:][::-1].ravel() for name in memories]
-        return values[graph.output], jnp.concatenate(final or [state])
 
     def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
         """The matrix by which the cores of identity layers advance their own part of the state."""
@@ -98,32 +55,25 @@ class Circuit(NamedTuple):
             for core in cores:
                 zeros = {name: jnp.zeros((graph.sizes[name], *lanes), bias.dtype) for name in core}
                 own = {name: memories[name] for name in core if name in memories}
-                values |= self._fire([(name,) for name in core], zeros, {}, own)
-            return join(list(self._remember(memories, values).values()))
+                values |= self.fire(one_by_one(core), zeros, {}, own)[0]
+            return join(list(self.remember(memories, values).values()))
 
         return jax.vmap(column, out_axes=1)(jnp.eye(sum(lengths.values()), dtype=bias.dtype))
 
-    def _scan(self, names: Names, drives: ByName, memories: ByName) -> tuple[ByName, ByName]:
-        """The values and the contexts of some layers at every time."""
+    def fire(
+        self,
+        stages: Iterable[Names],
+        biases: ByName,
+        values: ByName,
+        memories: ByName,
+        activations: Mapping[str, Callable[[Array], Array]] | None = None,
+    ) -> tuple[ByName, ByName]:
+        """Fire the stages in turn, and return the layers' values and net inputs.
 
-        def advance(memories: ByName, drives: ByName) -> tuple[ByName, tuple[ByName, ByName]]:
-            values = self._fire([(name,) for name in names], drives, {}, memories)
-            memories = self._remember(memories, values)
-            contexts = {
-                name: memory[: self.graph.sizes[name]]
-                for name, memory in memories.items()
-                if name in self.alphas
-            }
-            return memories, (values, contexts)
+        Links from sources that are in neither `values` nor `memories` are left out.
+        """
 
-        return jax.lax.scan(advance, memories, drives)[1]
-
-    def _fire(
-        self, stages: Iterable[Names], biases: ByName, values: ByName, memories: ByName
-    ) -> ByName:
-        """Fire the stages in turn. Links from sources that are not at hand are left out."""
-
-        def links(name: str) -> Iterable[tuple[Array | None, Array]]:
+        def links(name: str) -> Links:
             for edge in self.graph.incoming[name]:
                 source, size = edge.source, self.graph.sizes[edge.source]
                 if edge.delay and source in memories:
@@ -132,13 +82,13 @@ class Circuit(NamedTuple):
                 elif not edge.delay and source in values:
                     yield self.weights[edge], values[source]
 
-        activations = self.graph.activations
+        activations, sums = activations or self.graph.activations, {}
         for stage in stages:
-            fired = {name: fire(activations[name], biases[name], links(name)) for name in stage}
-            values = values | fired
-        return values
+            sums |= {name: net_input(biases[name], links(name)) for name in stage}
+            values = values | {name: activations[name](sums[name]) for name in stage}
+        return values, sums
 
-    def _remember(self, memories: ByName, values: ByName) -> ByName:
+    def remember(self, memories: ByName, values: ByName) -> ByName:
         """Put each layer's new context at the front of its memory, and drop the oldest."""
         following = {}
         for name, memory in memories.items():
@@ -147,3 +97,8 @@ class Circuit(NamedTuple):
                 context = remember(self.alphas[name], memory[:size], context)
             following[name] = join([context, memory[:-size]])
         return following
+
+
+def one_by_one(names: Names) -> list[Names]:
+    """Stages of one layer each."""
+    return [(name,) for name in names]

@@ -7,28 +7,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..core.activations import Activations
 from ..core.checks import as_array, require
 from ..core.linalg import matvec
 
+Links = Iterable[tuple[Float[Array, "n _ *lanes"] | None, Float[Array, "_ *lanes"]]]
+
 
 def fire(
-    activation: Activations,
-    bias: Float[Array, "n *lanes"],
-    links: Iterable[tuple[Float[Array, "n _ *lanes"] | None, Float[Array, "_ *lanes"]]],
+    activation: Activations, bias: Float[Array, "n *lanes"], links: Links
 ) -> Float[Array, "n *lanes"]:
-    """A layer's value, from `(weight, source)` pairs. A weight of None is the identity."""
+    """A layer's value."""
+    return activation(net_input(bias, links))
+
+
+def net_input(bias: Float[Array, "n *lanes"], links: Links) -> Float[Array, "n *lanes"]:
+    """The sum that a layer receives from `(weight, source)` pairs. None is the identity."""
     for weight, source in links:
         bias = bias + (source if weight is None else matvec(weight, source))
-    return activation(bias)
+    return bias
 
 
 def remember(
     factor: Float[Array, "*lanes"],
     context: Float[Array, "n *lanes"],
-    value: Float[Array, "n *lanes"],
+    value: Float[ArrayLike, "n *lanes"],
 ) -> Float[Array, "n *lanes"]:
     """The next context of a layer that has just fired `value`."""
     return clip_factor(factor) * context + value

@@ -14,9 +14,10 @@ from ..core.activations import ActivationsLike, as_activations
 from ..core.checks import as_array, as_count, float_dtype
 from ..core.fields import member_field
 from .base import AbstractNetwork
-from .firing import Circuit
+from .firing import Circuit, one_by_one
 from .graph import INPUT, Edge, Graph, Names, Split, wire
 from .layer import as_bias, as_factor, leave_room, random_weight
+from .unrolling import unroll
 
 MAX_DELAY = 1_000_000
 
@@ -251,13 +252,13 @@ class LayeredNetwork(AbstractNetwork):
         self, state: Float[Array, " n"], u: Float[Array, " r"], *, in_stages: bool = False
     ) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
         """Advance by one input, firing one layer at a time, or a stage at a time if `in_stages`."""
-        stages = self.stages if in_stages else [(name,) for name in self.firing_order]
+        stages = self.stages if in_stages else one_by_one(self.firing_order)
         return self._circuit.step(stages, state, u)
 
     def unroll(
         self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:
-        return self._circuit.unroll(inputs, state)
+        return unroll(self._circuit, inputs, state)
 
     def describe(self) -> str:
         """The layers, the links, the firing order and the split, as text."""
