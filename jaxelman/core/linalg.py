@@ -1,16 +1,123 @@
-"""Linear algebra for one small matrix, or for a tile of them along a last axis of lanes."""
+"""Linear algebra for tiles of small matrices, which lie along a last axis of lanes.
 
-import functools
-import operator
+LAPACK takes one matrix at a time. Plain multiply-adds across the lanes vectorise instead.
+"""
 
+from collections.abc import Callable, Sequence
+
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
+
+_MAX_UNROLLED = 64  # longer sums compile slowly
+_MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
+_MIN_SHARED = 12  # a shared matrix this wide is worth a library call
+
+
+def _pairwise(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
+    """Reduce as a tree, so that the operations need not wait for each other."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return combine(_pairwise(combine, terms[:half]), _pairwise(combine, terms[half:]))
 
 
 def matvec(
     matrix: Float[Array, "m n *lanes"], vector: Float[Array, "n *lanes"]
 ) -> Float[Array, "m *lanes"]:
-    """`matrix @ vector`, at full precision on every device."""
+    """`matrix @ vector`, with or without lanes, at full precision on every device."""
+    n = len(vector)
     if matrix.ndim == 2:
         return jnp.matmul(matrix, vector, precision="highest")
-    return functools.reduce(operator.add, (matrix[:, j] * vector[j] for j in range(len(vector))))
+    if matrix.shape[-1] == 1 and n >= _MIN_SHARED:
+        return matvec(matrix[..., 0], vector)
+    if n > _MAX_UNROLLED:
+        return (matrix * vector).sum(1)
+    columns, entries = jnp.unstack(matrix, axis=1), jnp.unstack(vector)
+    return _pairwise(jnp.add, [*map(jnp.multiply, columns, entries)])
+
+
+def matmul(
+    left: Float[Array, "m n lanes"], right: Float[Array, "n p lanes"]
+) -> Float[Array, "m p lanes"]:
+    """The matrix product in each lane."""
+    if left.shape[-1] == 1 or len(right) > _MAX_ELIMINATED:
+        return jnp.einsum("ijl,jkl->ikl", left, right, precision="highest")
+    return _pairwise(jnp.add, [left[:, j, None] * right[j] for j in range(len(right))])
+
+
+def identity(size: int, like: Float[Array, "... lanes"]) -> Float[Array, "size size lanes"]:
+    """Identity matrices with the lanes and dtype of `like`."""
+    eye = jnp.eye(size, dtype=like.dtype)
+    return jnp.broadcast_to(eye[..., None], (size, size, like.shape[-1]))
+
+
+def peak(array: Float[Array, "... lanes"]) -> Float[Array, " lanes"]:
+    """The largest absolute entry in each lane, or NaN if the lane holds one."""
+    sizes = abs(array).reshape(-1, array.shape[-1])
+    if len(sizes) <= _MAX_ELIMINATED:
+        return _pairwise(jnp.maximum, jnp.unstack(sizes))
+    # XLA's vectorised maximum passes over NaN, but a sum does not.
+    return sizes.max(0) + 0 * sizes.sum(0)
+
+
+def triangularize(matrix: Float[Array, "m p lanes"], columns: int) -> Float[Array, "m p lanes"]:
+    """Combine rows orthogonally, until the first `columns` columns are upper triangular."""
+    m = len(matrix)
+    if matrix.shape[-1] == 1 or columns > _MAX_ELIMINATED:
+        left, right = jnp.split(jnp.moveaxis(matrix, -1, 0), [columns], axis=-1)
+        q, r = jnp.linalg.qr(left, mode="complete")
+        rest = jnp.matmul(q.mT, right, precision="highest")
+        return jnp.moveaxis(jnp.concatenate([r, rest], -1), 0, -1)
+    rows = jnp.arange(m)[:, None]
+
+    def reflect(k: Array, matrix: Array) -> Array:
+        column = jnp.where(rows >= k, matrix[:, k], 0)
+        scale = peak(column)
+        column = column / jnp.where(scale > 0, scale, 1)
+        length = jnp.sqrt(_pairwise(jnp.add, jnp.unstack(column * column)))
+        normal = column + jnp.where(rows == k, jnp.copysign(length, column[k]), 0)
+        weight = jnp.where(scale > 0, 1 / (length * (length + abs(column[k]))), 0)
+        overlap = _pairwise(jnp.add, [normal[i] * matrix[i] for i in range(m)])
+        return matrix - (weight * normal)[:, None] * overlap
+
+    matrix = jax.lax.fori_loop(0, min(columns, m - 1), reflect, matrix)
+    below = (rows > jnp.arange(matrix.shape[1])) & (jnp.arange(matrix.shape[1]) < columns)
+    return jnp.where(below[..., None], 0, matrix)
+
+
+def diagonal(matrix: Float[Array, "n p lanes"]) -> Float[Array, "n lanes"]:
+    """The main diagonal in each lane."""
+    return jnp.diagonal(matrix).T
+
+
+def solve(matrix: Float[Array, "n n lanes"], right: Float[Array, "n lanes"]) -> Array:
+    """Solve systems that need no pivoting: triangular ones, or those near the identity."""
+    n = len(right)
+    if matrix.shape[-1] == 1 or n > _MAX_ELIMINATED:
+        return jnp.linalg.solve(jnp.moveaxis(matrix, -1, 0), right.T[..., None])[..., 0].T
+    rows = jnp.arange(n)[:, None, None]
+
+    def eliminate(k: Array, augmented: Array) -> Array:
+        pivot_row = augmented[k] / augmented[k, k]
+        return jnp.where(rows == k, pivot_row, augmented - augmented[:, k, None] * pivot_row)
+
+    augmented = jnp.concatenate([matrix, right[:, None]], 1)
+    return jax.lax.fori_loop(0, n, eliminate, augmented)[:, n]
+
+
+def contracts(matrix: Float[Array, "n n lanes"]) -> Bool[Array, " lanes"]:
+    """Whether all eigenvalues lie clearly inside the unit circle: some power has a norm below 1."""
+    n = len(matrix)
+    squarings = jnp.finfo(matrix.dtype).nmant // 2  # after more, rounding would decide
+
+    def undecided(carry: tuple) -> Array:
+        count, _, bound = carry
+        return (count < squarings) & jnp.any((bound >= 0.9) & jnp.isfinite(bound))
+
+    def square(carry: tuple) -> tuple:
+        count, power, bound = carry
+        power = matmul(power, power)
+        return count + 1, power, jnp.fmin(bound, n * peak(power)) + 0 * peak(power)
+
+    return jax.lax.while_loop(undecided, square, (0, matrix, n * peak(matrix)))[2] < 0.9

@@ -1,0 +1,192 @@
+"""Work through a batch in tiles: groups of members that lie along a last axis of lanes."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PyTree
+
+from .batches import Batch
+
+Record = TypeVar("Record")
+
+_CACHE_BYTES = 96 * 2**10  # what the innermost loop over a CPU tile should touch
+_CPU_TILE_BYTES = 32 * 2**20
+_ACCELERATOR_TILE_BYTES = 2**30
+_MAX_VECTORISED_BYTES = 48 * 2**10  # a larger member fills the vector registers by itself
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def lane_count(members: int, hot_bytes: int, total_bytes: int) -> int:
+    """The size of a tile, given what a member's innermost loop touches and all that it holds."""
+    if not on_cpu():
+        return max(1, min(members, _ACCELERATOR_TILE_BYTES // total_bytes))
+    lanes = min(max(_CACHE_BYTES // hot_bytes, 24), 248, _CPU_TILE_BYTES // total_bytes)
+    if members == 1 or lanes < 8 or hot_bytes > _MAX_VECTORISED_BYTES:
+        return 1
+    vectors = math.ceil(members / math.ceil(members / lanes) / 8)
+    # An even count would give the rows of a tile the same few cache sets.
+    return 8 * (vectors | 1)
+
+
+def own_bytes(batch: Batch) -> int:
+    """The bytes of one member's arguments, without those that all members share."""
+    return sum(
+        array.dtype.itemsize * math.prod(array.shape[len(shape) :])
+        for array, shape in zip(batch.arrays, batch.shapes, strict=True)
+        if math.prod(shape) > 1
+    )
+
+
+def select(batch: Batch, members: Int[Array | np.ndarray, " count"] | slice) -> Batch:
+    """The members at some flat indices, as a batch with one axis. Shared arrays stay shared."""
+    shape = batch.shape
+
+    def pick(array: Array, own: tuple[int, ...]) -> Array:
+        core = array.shape[len(own) :]
+        if math.prod(own) == 1:
+            return array.reshape(core)
+        rows = members
+        if math.prod(own) < math.prod(shape):
+            flat = np.r_[members] if isinstance(members, slice) else members
+            rows = _broadcast_index(flat, shape, own)
+        array = array.reshape(-1, *core)
+        return array[rows] if isinstance(array, np.ndarray) else _rows(array, rows)
+
+    return batch.replace([*map(pick, batch.arrays, batch.shapes)])
+
+
+def _broadcast_index(flat: Array | np.ndarray, shape: tuple, own: tuple) -> Array | np.ndarray:
+    """Where members of a batch of `shape` lie in an array whose batch axes are only `own`."""
+    index, stride = 0 * flat, 1
+    for size, own_size in zip(reversed(shape), reversed(own), strict=False):
+        if own_size > 1:
+            index, stride = index + flat % size * stride, stride * size
+        flat = flat // size
+    return index
+
+
+def _rows(array: Array, rows: Array | np.ndarray | slice) -> Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _tile(batch: Batch, members: Int[Array, " lanes"]) -> dict[str, PyTree]:
+    """The arguments of some members, lanes last. A shared array gets a single lane."""
+    chosen = select(batch.replace([*map(jnp.asarray, batch.arrays)]), members)
+    return batch.unpack(
+        [
+            jnp.moveaxis(array, 0, -1) if own else array[..., None]
+            for array, own in zip(chosen.arrays, chosen.shapes, strict=True)
+        ]
+    )
+
+
+def in_each_lane(function: Callable[..., PyTree], lanes: int, *arguments: PyTree) -> PyTree:
+    """Apply a function that is written for one member to arguments with lanes."""
+    leaves, structure = jax.tree.flatten(arguments)
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    shared = {i: array[..., 0] for i, array in arrays.items() if array.shape[-1] == 1}
+    own = {i: array for i, array in arrays.items() if i not in shared}
+
+    def member(own: dict[int, Array]) -> PyTree:
+        values = (own.get(i, shared.get(i, leaf)) for i, leaf in enumerate(leaves))
+        return function(*structure.unflatten(values))
+
+    return jax.vmap(member, -1, -1, axis_size=lanes)(own)
+
+
+def update_in_tiles(
+    work: Callable[..., tuple[Record, Bool[Array, " lanes"] | bool]],
+    batch: Batch,
+    record: Record,
+    lanes: int,
+    pending: Bool[Array, "*batch"] | None = None,
+) -> Record:
+    """Update a record of each member, again and again until that member is finished.
+
+    Unfinished members go to the back of a queue and form new tiles, so a slow member costs its
+    neighbours little.
+
+    Args:
+        work: Called as `work(record, **arguments)` on a tile. It returns the new record, and the
+            lanes that need another turn.
+        batch: The members' arguments.
+        record: Arrays whose leading axes are those of the batch.
+        lanes: The size of a tile.
+        pending: The members to work on, if not all.
+    """
+    shape, count = batch.shape, batch.size
+    if count == 0:
+        return record
+    record = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[len(shape) :]), record)
+    pending = None if pending is None else pending.ravel()
+    if count <= lanes:
+        record = _update_one_tile(work, batch, record, lanes, pending)
+    else:
+        record = _update_from_queue(work, batch, record, lanes, pending)
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), record)
+
+
+def _record_tile(record: Record, members: Int[Array, " lanes"]) -> Record:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(_rows(leaf, members), 0, -1), record)
+
+
+def _update_one_tile(
+    work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None
+) -> Record:
+    members = jnp.arange(lanes) % batch.size
+    arguments = _tile(batch, members)
+
+    def turn(carry: tuple[Record, Array]) -> tuple[Record, Array]:
+        old, wanted = carry
+        new, again = work(old, **arguments)
+        return jax.tree.map(lambda new, old: jnp.where(wanted, new, old), new, old), wanted & again
+
+    wanted = jnp.ones(lanes, bool) if pending is None else pending[members]
+    start = _record_tile(record, members), wanted
+    tile, _ = jax.lax.while_loop(lambda carry: carry[1].any(), turn, start)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0)[: batch.size], tile)
+
+
+def _update_from_queue(
+    work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None
+) -> Record:
+    count, lane = batch.size, jnp.arange(lanes, dtype=jnp.int32)
+
+    def wrap(position: Array) -> Array:
+        return jnp.where(position < count, position, position - count)
+
+    def turn(carry: tuple) -> tuple:
+        record, queue, head, waiting = carry
+        taken = jnp.minimum(waiting, lanes)
+        # Spare lanes repeat real members, so they need no mask and are never slower.
+        members = _rows(queue, wrap(head + jax.lax.rem(lane, taken)))
+        tile, again = work(_record_tile(record, members), **_tile(batch, members))
+        members, again = jnp.where(lane < taken, members, count), again & (lane < taken)
+
+        def store(whole: Array, part: Array) -> Array:
+            rows = whole.at[members]
+            return rows.set(jnp.moveaxis(part, -1, 0), mode="drop", wrap_negative_indices=False)
+
+        place = jnp.cumsum(again, dtype=jnp.int32)
+        slots = jnp.where(again, wrap(wrap(head + waiting) + place - 1), count)
+        queue = queue.at[slots].set(members, mode="drop")
+        record = jax.tree.map(store, record, tile)
+        return record, queue, wrap(head + taken), waiting - taken + place[-1]
+
+    queue, waiting = jnp.arange(count, dtype=jnp.int32), jnp.int32(count)
+    if pending is not None:
+        waiting = pending.sum(dtype=jnp.int32)
+        queue = jax.lax.cond(
+            (waiting == 0) | (waiting == count),
+            lambda: queue,
+            lambda: jnp.flatnonzero(pending, size=count).astype(jnp.int32),
+        )
+    start = record, queue, jnp.int32(0), waiting
+    return jax.lax.while_loop(lambda carry: carry[3] > 0, turn, start)[0]

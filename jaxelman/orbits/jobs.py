@@ -1,0 +1,210 @@
+"""The order in which the methods are tried on a batch: settling first, then whole cycles."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from ..core.batches import Batch
+from ..core.linalg import contracts, peak
+from ..core.results import Reason
+from ..core.threads import AbstractJob
+from ..core.tiles import lane_count, own_bytes, update_in_tiles
+from ..networks.base import AbstractNetwork, flatten_state
+from .newton import Closed, close_cycle, draft_cycle, tame
+from .settle import Mask, Turn, first_budget, settle
+from .system import Cycle, State, System, Tolerance, flat_step
+
+
+class Found(NamedTuple):
+    """Each member's orbit, with a flat state."""
+
+    states: Float[Array, "*batch period n"]
+    outputs: PyTree
+    residual: Float[Array, "*batch"]
+    code: Int[Array, "*batch"]
+    success: Bool[Array, "*batch"]
+    settled: Bool[Array, "*batch"]
+
+
+class Progress(NamedTuple):
+    """A member's run, between its turns in a tile."""
+
+    states: Cycle
+    outputs: PyTree
+    state: State
+    gap: Array
+    periods: Array
+    found: Array
+
+
+def tile_lanes(batch: Batch, size: int, period: int, matrices: int = 0) -> int:
+    """The lanes of a tile of networks that holds `matrices` Jacobians for each step."""
+    arguments = batch.unpack()
+    itemsize = arguments["inputs"].dtype.itemsize
+    weights = own_bytes(Batch.of(network=(arguments["network"], None)))
+    hot = max(weights, matrices * size * size * itemsize) + 4 * size * itemsize
+    total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
+    return lane_count(batch.size, hot, total)
+
+
+@dataclasses.dataclass(frozen=True)
+class OrbitJob(AbstractJob):
+    """Find the orbits of a batch of `network`, `inputs` and, unless it starts at rest, `hint`."""
+
+    size: int
+    period: int
+    tolerance: Tolerance
+    max_periods: int
+    restarts: int
+    hint: Literal["rest", "start", "guess", "cycle"]
+
+    @property
+    def follows_run(self) -> bool:
+        """Whether the orbit wanted is the one that a run reaches, not the one near the hint."""
+        return self.hint in ("rest", "start")
+
+    def member_bytes(self, batch: Batch) -> int:
+        return own_bytes(batch) + 16 * self.size * self.period
+
+    def begin(self, batch: Batch) -> tuple[Found, Array, Progress]:
+        lanes = tile_lanes(batch, self.size, self.period)
+        progress = update_in_tiles(self._settle, batch, batch.map(self._unstarted), lanes)
+        states, outputs, _, gap, _, found = progress
+        code = jnp.where(found, Reason.success, Reason.not_converged).astype(jnp.int8)
+        answer = Found(states, outputs, gap, code, found, found)
+        return answer, ~found, progress._replace(states=None, outputs=None)
+
+    def finish(self, batch: Batch, answer: Found, pending: Array, notes: Progress) -> Found:
+        lanes = tile_lanes(batch, self.size, self.period, matrices=3)
+        record = answer, notes.state, notes.gap, jnp.zeros_like(notes.periods)
+        return update_in_tiles(self._close, batch, record, lanes, pending)[0]
+
+    def _unstarted(self, network: AbstractNetwork, inputs: Array, hint: Array | None = None):
+        state = flatten_state(network.rest_state).astype(inputs.dtype) if hint is None else hint
+        state = state[0] if self.hint == "cycle" else state
+        cycle = state, jax.eval_shape(lambda: flat_step(network, state, inputs[0])[1])
+        states, outputs = jax.tree.map(
+            lambda like: jnp.zeros((self.period, *like.shape), like.dtype), cycle
+        )
+        unknown = jnp.full((), jnp.nan, inputs.dtype)
+        return Progress(states, outputs, state, unknown, jnp.int32(0), jnp.bool(False))
+
+    def _settle(
+        self, progress: Progress, network: AbstractNetwork, inputs: Array, hint: Array | None = None
+    ) -> tuple[Progress, Mask]:
+        system = System.of(network, inputs)
+        progress, turn, again = take_turn(system, progress, self.tolerance, self.max_periods)
+        found = progress.found & _finite(turn.outputs)
+        if network.linear_loop is not None:
+            # An input that misses a resonance settles all the same, so only Newton can see A11.
+            found &= contracts(network.linear_loop)
+        if hint is not None and not self.follows_run:
+            drafted = self._draft(system, progress.state, hint, jnp.zeros_like(progress.periods))
+            found &= _is_beside(system, turn.states, drafted, self.tolerance)
+            again = jnp.zeros_like(again)
+        states, outputs = _blank((turn.states, turn.outputs), found)
+        return progress._replace(states=states, outputs=outputs, found=found), again
+
+    def _draft(self, system: System, state: State, hint: Array | None, attempt: Array) -> Cycle:
+        """The cycle from which each lane's Newton iteration starts."""
+        if hint is not None and self.hint == "cycle":
+            return jnp.broadcast_to(hint, (self.period, *state.shape))
+        if hint is not None and self.hint == "guess":
+            pull = jnp.array(_GUESS_PULLS, state.dtype)[attempt]
+            return draft_cycle(system, jnp.broadcast_to(hint, state.shape), pull)
+        # The same draws for every member, so that none depends on its batch.
+        draws = np.random.default_rng(0).uniform(size=(self.size + 1, self.restarts + 1))
+        draws[:-1] = 2 * draws[:-1] - 1
+        draws[:-1, :2], draws[-1, :2] = (1, 0)[: self.restarts + 1], (0, 0.5)[: self.restarts + 1]
+        chosen = jnp.asarray(draws, state.dtype)[:, attempt]
+        return draft_cycle(system, tame(state) * chosen[:-1], chosen[-1])
+
+    def _close(
+        self, record: tuple, network: AbstractNetwork, inputs: Array, hint: Array | None = None
+    ) -> tuple[tuple, Mask]:
+        best, state, gap, attempt = record
+        system = System.of(network, inputs)
+        drafted = self._draft(system, state, hint, attempt)
+        closed = close_cycle(system, drafted, self.tolerance)
+        valid = _finite((network, inputs, hint))
+        # The run itself had stopped moving, and only waited for this test.
+        stopped = (attempt == 0) & (gap <= self.tolerance.at(peak(drafted))) & self.follows_run
+        stopped &= jnp.isfinite(peak(state))
+        new = _judge(closed, valid, escaped=~jnp.isfinite(gap), settled=stopped)
+        if self.hint == "guess":
+            distance, least = (peak(found.states[0] - hint) for found in (new, best))
+            better = ~best.success | (distance < least)
+            again = (attempt + 1 < len(_GUESS_PULLS)) & ~(distance <= self.tolerance.at(peak(hint)))
+        else:
+            better = True
+            again = ~new.success & ~stopped & (attempt < self.restarts) & self.follows_run
+        best = jax.tree.map(lambda new, old: jnp.where(better, new, old), new, best)
+        return (best, state, gap, attempt + 1), again & valid
+
+
+# A guessed state says nothing of the rest of its cycle. The run from it suits a stable orbit, and
+# standing still suits an unstable one, so try both and something between.
+_GUESS_PULLS = (0.0, 1.0, 0.5)
+
+
+def take_turn(
+    system: System, progress: Progress, tolerance: Tolerance, max_periods: int
+) -> tuple[Progress, Turn, Mask]:
+    """Give a tile's runs one turn at settling, and say which need another."""
+    spent = progress.periods.min()
+    # Turns double in length. A multiple of 12 periods shows up the common subharmonics.
+    budget = jnp.maximum(
+        first_budget(len(progress.state), system.period), (spent + 12) // 12 * 12 * (spent > 0) - 1
+    )
+    turn = settle(system, progress.state, progress.gap, jnp.minimum(budget, max_periods), tolerance)
+    state, gap, found, periods = turn.run
+    periods = progress.periods + periods
+    returned = peak(state - progress.state) <= tolerance.at(peak(state))
+    alive = jnp.isfinite(state).any(0)
+    again = ~found & ~returned & alive & (periods < max_periods) & (gap != 0)
+    return Progress(turn.states, turn.outputs, state, gap, periods, found), turn, again
+
+
+def _is_beside(system: System, orbit: Cycle, drafted: Cycle, tolerance: Tolerance) -> Mask:
+    """Whether a Newton step from the draft would land near this orbit, and not near another."""
+    following = system.step_all(drafted)[0]
+    at_orbit, change = jax.jvp(
+        lambda cycle: system.step_all(cycle)[0], (orbit,), (drafted - orbit,)
+    )
+    curvature = abs(following - at_orbit - change).sum((0, 1))
+    defect = abs(following - jnp.roll(drafted, -1, 0)).sum((0, 1))
+    return (4 * curvature <= defect) | (peak(drafted - orbit) <= 8 * tolerance.at(peak(orbit)))
+
+
+def _judge(closed: Closed, valid: Mask, escaped: Mask, settled: Mask) -> Found:
+    solved = closed.code == Reason.success
+    success = solved & valid & _finite(closed.outputs)
+    code = jnp.select(
+        [~valid, success, closed.code == Reason.singular, escaped | solved],
+        [Reason.invalid, Reason.success, Reason.singular, Reason.diverged],
+        Reason.not_converged,
+    )
+    states, outputs = _blank((closed.states, closed.outputs), success)
+    return Found(
+        states, outputs, closed.residual, code.astype(jnp.int8), success, settled & success
+    )
+
+
+def _finite(tile: PyTree) -> Mask:
+    floats = (leaf for leaf in jax.tree.leaves(tile) if eqx.is_inexact_array(leaf) and leaf.size)
+    zeros = sum((0 * leaf.reshape(-1, leaf.shape[-1])).sum(0) for leaf in floats)
+    return jnp.asarray(zeros == 0)
+
+
+def _blank(tile: PyTree, keep: Mask) -> PyTree:
+    def blank(leaf: Array) -> Array:
+        return jnp.where(
+            keep, leaf, jnp.nan if eqx.is_inexact_array(leaf) else jnp.zeros_like(leaf)
+        )
+
+    return jax.tree.map(blank, tile)

@@ -1,0 +1,117 @@
+"""`periodic_orbit`: its arguments, defaults and result."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float, PyTree
+
+from ..core.batches import Batch
+from ..core.checks import as_count, float_dtype
+from ..core.results import Result, fill_failures, warn_of_failures
+from ..core.threads import is_transformed, run
+from ..networks.base import AbstractNetwork
+from ..networks.wrapped import from_step
+from .hoist import hoist_closure
+from .implicit import differentiable_orbits
+from .jobs import OrbitJob
+from .orbit import Orbit
+from .system import Tolerance
+
+_DEFAULT_TOLERANCES = {8: Tolerance(1e-12, 1e-15), 4: Tolerance(2e-6, 1e-10)}
+_RUN_STEPS, _MIN_RUN_PERIODS = 8192, 64
+
+
+def periodic_orbit(
+    network: AbstractNetwork,
+    inputs: Float[ArrayLike, "*batch period r"] | list,
+    guess: PyTree | None = None,
+    cycle: PyTree | None = None,
+    *,
+    start: PyTree | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_periods: int | None = None,
+    restarts: int = 16,
+    fill: ArrayLike | None = None,
+) -> Orbit:
+    """Find states with `step(states[k], inputs[k]) = states[k + 1]` all around a cycle.
+
+    With no hint, this is the orbit that the network reaches from rest. If that run does not
+    settle, it is any orbit of the input's period, often an unstable one. Derivatives are implicit.
+
+    Args:
+        network: Any network. Its batch axes broadcast with those of the other arguments.
+        inputs: One period of the input.
+        guess: A state near `states[0]` of the orbit that you want, stable or not.
+        cycle: A guess for all of `states`, which is safer for a long unstable orbit.
+        start: A state to run from in place of rest. It makes a good warm start.
+        rtol: The residual may be `atol + rtol * abs(states).max()`. The default is 1e-12, or 2e-6
+            in float32.
+        atol: The default is 1e-15, or 1e-10 in float32.
+        max_periods: How long a run is followed. The default is 8192 steps or 64 periods,
+            whichever is longer.
+        restarts: How many more starts Newton's method gets where the run does not settle.
+        fill: What a failed member holds in place of NaN. Use 0.0 in a loss.
+    """
+    hints = {"guess": guess, "cycle": cycle, "start": start}
+    hints = {name: hint for name, hint in hints.items() if hint is not None}
+    if len(hints) > 1:
+        raise ValueError(f"{' and '.join(hints)} were given, but at most one was expected")
+    network = as_network(network)
+    dtype = float_dtype(network, inputs, hints)
+    inputs = network.as_inputs(inputs, dtype)
+    period = inputs.shape[-2]
+    arguments = {"network": (hoist_closure(network, inputs), None), "inputs": (inputs, 2)}
+    for name, hint in hints.items():
+        axes = (period,) if name == "cycle" else ()
+        arguments["hint"] = network.as_state(name, hint, dtype, axes), 1 + len(axes)
+    if max_periods is None:
+        max_periods = max(_RUN_STEPS // period, _MIN_RUN_PERIODS)
+    job = OrbitJob(
+        state_size(network),
+        period,
+        as_tolerance(rtol, atol, dtype),
+        as_count("max_periods", max_periods),
+        as_count("restarts", restarts, 0),
+        next(iter(hints), "rest"),  # pyright: ignore[reportArgumentType]
+    )
+    found = (differentiable_orbits if is_transformed() else run)(job, Batch.of(**arguments))
+    states, outputs = found.states, found.outputs
+    if fill is not None:
+        states, outputs = fill_failures((states, outputs), found.success, fill)
+    result = Result(found.code)
+    warn_of_failures("periodic_orbit", result)
+    states = network.unflatten_state(states)
+    return Orbit(states, outputs, found.residual, found.success, result, found.settled, period)
+
+
+def as_network(network: Any) -> AbstractNetwork:
+    """Accept any object that has a `step` and a `rest_state`."""
+    if isinstance(network, AbstractNetwork):
+        return network
+    if not (hasattr(network, "step") and hasattr(network, "rest_state")):
+        raise TypeError(
+            f"network is a {type(network).__name__}, but one with a step and a rest_state was "
+            "expected; wrap a function with from_step"
+        )
+    return from_step(jax.tree_util.Partial(type(network).step, network), network.rest_state)
+
+
+def state_size(network: AbstractNetwork) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(network.rest_state))
+
+
+def as_tolerance(rtol: float | None, atol: float | None, dtype: np.dtype) -> Tolerance:
+    """Check the tolerances, and supply those of the dtype."""
+    default = _DEFAULT_TOLERANCES[dtype.itemsize]
+    tolerance = Tolerance(
+        default.rtol if rtol is None else float(rtol), default.atol if atol is None else float(atol)
+    )
+    if not (all(0 <= value < math.inf for value in tolerance) and any(tolerance)):
+        raise ValueError(
+            f"rtol is {tolerance.rtol} and atol is {tolerance.atol}, but both must be finite and "
+            "not negative, and one must be positive"
+        )
+    return tolerance
