@@ -1,6 +1,7 @@
 """What the solvers know about a discrete-time network, and its unroll."""
 
 import abc
+import dataclasses
 from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
@@ -11,6 +12,10 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core.batches import Batch
 from ..core.checks import as_array, float_dtype
+
+# With this many states in a batch, each step is a large product already. Computing the feedforward
+# parts for all time at once would only push them out of the cache.
+_WIDE = 8192
 
 
 class AbstractNetwork(eqx.Module):
@@ -60,12 +65,16 @@ class AbstractNetwork(eqx.Module):
         Returns:
             The outputs, whose row k answers row k of `inputs`, and the state after the last row.
         """
-        dtype = float_dtype(self, inputs, state)
-        inputs = self.as_inputs(inputs, dtype)
-        if state is None:
-            return _unroll(Batch.of(network=(self, None), inputs=(inputs, 2)))
-        state = self.as_state("state", state, dtype)
-        return _unroll(Batch.of(network=(self, None), inputs=(inputs, 2), state=(state, 1)))
+        # Binding a module's method, or walking its fields, costs as much as a short run. So the
+        # methods come from the class, and the batch is worked out only while tracing.
+        leaves, structure = jax.tree.flatten(self)
+        dtype = float_dtype(leaves, inputs, state)
+        inputs = type(self).as_inputs(self, inputs, dtype)
+        if state is not None:
+            state = type(self).as_state(self, "state", state, dtype)
+        arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+        others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+        return _run(_Packed(arrays, (structure, others)), inputs, state)
 
     def unroll(self, inputs: Float[Array, "time r"], state: PyTree) -> tuple[PyTree, PyTree]:
         """`__call__` for one network, with checked arguments."""
@@ -126,10 +135,24 @@ def flatten_state(state: PyTree) -> Float[Array, " n"]:
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(state)])
 
 
-@jax.jit
-def _unroll(batch: Batch) -> tuple[PyTree, PyTree]:
-    def member(network: AbstractNetwork, inputs: Array, state: Array | None = None) -> PyTree:
-        state = flatten_state(network.rest_state).astype(inputs.dtype) if state is None else state
-        return network.unroll(inputs, network.unflatten_state(state))
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Packed:
+    """A network whose leaves that are not arrays, such as functions, can cross `jax.jit`."""
 
-    return batch.map(member)
+    arrays: list[Any]
+    skeleton: Any = dataclasses.field(metadata={"static": True})
+
+
+@jax.jit
+def _run(packed: _Packed, inputs: Array, state: Array | None) -> tuple[PyTree, PyTree]:
+    structure, others = packed.skeleton
+    network = structure.unflatten(eqx.combine(packed.arrays, list(others)))
+    if state is None:
+        state = flatten_state(network.rest_state).astype(inputs.dtype)
+    batch = Batch.of(network=(network, None), inputs=(inputs, 2), state=(state, 1))
+    is_wide = batch.size > 1 and batch.size * state.shape[-1] >= _WIDE
+    unroll = AbstractNetwork.unroll if is_wide else type(network).unroll
+    return batch.map(
+        lambda network, inputs, state: unroll(network, inputs, network.unflatten_state(state))
+    )

@@ -55,7 +55,7 @@ class AbstractElman(AbstractNetwork):
 
     def as_layered(self) -> LayeredNetwork:
         """The same network with the same state, as a graph of the layers "hidden" and "output"."""
-        graph, weights, biases, alphas = self._circuit()
+        graph, weights, biases, alphas, _ = self._circuit()
         if self.C is None:
             identity = np.eye(self.hidden_size, dtype=self.A.dtype)
             with jax.ensure_compile_time_eval():

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ..core.linalg import matvec
 from .graph import INPUT, Graph, Names
-from .layer import Links, join, net_input, remember
+from .layer import Links, Product, join, net_input, remember
 
 # Arrays by the name of a layer. A memory is c(k - 1), ..., c(k - depth), end to end.
 ByName = dict[str, Array]
@@ -21,6 +22,7 @@ class Circuit(NamedTuple):
     weights: Mapping[Any, Any]
     biases: ByName
     alphas: ByName
+    product: Product = matvec
 
     def step(
         self, stages: Iterable[Names], state: Float[Array, "n *lanes"], u: Float[Array, "r *lanes"]
@@ -84,7 +86,7 @@ class Circuit(NamedTuple):
 
         activations, sums = activations or self.graph.activations, {}
         for stage in stages:
-            sums |= {name: net_input(biases[name], links(name)) for name in stage}
+            sums |= {name: net_input(biases[name], links(name), self.product) for name in stage}
             values = values | {name: activations[name](sums[name]) for name in stage}
         return values, sums
 

@@ -1,7 +1,7 @@
 """The equations of one layer, for one network or for a tile of them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from ..core.activations import Activations
 from ..core.checks import as_array, require
 from ..core.linalg import matvec
 
+Product = Callable[[Array, Array], Array]
 Links = Iterable[tuple[Float[Array, "n _ *lanes"] | None, Float[Array, "_ *lanes"]]]
 
 
@@ -23,10 +24,12 @@ def fire(
     return activation(net_input(bias, links))
 
 
-def net_input(bias: Float[Array, "n *lanes"], links: Links) -> Float[Array, "n *lanes"]:
+def net_input(
+    bias: Float[Array, "n *lanes"], links: Links, product: Product = matvec
+) -> Float[Array, "n *lanes"]:
     """The sum that a layer receives from `(weight, source)` pairs. None is the identity."""
     for weight, source in links:
-        bias = bias + (source if weight is None else matvec(weight, source))
+        bias = bias + (source if weight is None else product(weight, source))
     return bias
 
 

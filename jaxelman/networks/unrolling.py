@@ -10,6 +10,8 @@ from .firing import ByName, Circuit, one_by_one
 from .graph import INPUT, Edge, Graph, Names
 from .layer import apply_to_rows, remember
 
+_SMALL = 16
+
 
 def unroll(
     circuit: Circuit, inputs: Float[Array, "time r"], state: Float[Array, " n"]
@@ -77,6 +79,18 @@ def _activate(graph: Graph, sums: ByName) -> ByName:
     return {name: jax.vmap(graph.activations[name])(total) for name, total in sums.items()}
 
 
+def _loop_circuit(graph: Graph, weights: dict[Edge, Array], alphas: ByName) -> Circuit:
+    transposed = {edge: weight.T for edge, weight in weights.items()}
+    return Circuit(graph, transposed, {}, alphas, _vector_times)
+
+
+def _vector_times(matrix: Float[Array, "n m"], vector: Float[Array, " n"]) -> Float[Array, " m"]:
+    # Written out, a small product fuses with its activation, and saves a library call a step.
+    if max(matrix.shape) <= _SMALL:
+        return (matrix * vector[:, None]).sum(0)
+    return jnp.matmul(vector, matrix, precision="highest")
+
+
 def _scan(
     circuit: Circuit,
     names: Names,
@@ -106,7 +120,7 @@ def _scan(
 def _loop(
     graph: Graph, names: Names, weights: dict, alphas: ByName, drives: ByName, memories: ByName
 ) -> tuple[ByName, ByName]:
-    return _scan(Circuit(graph, weights, {}, alphas), names, drives, memories)[:2]
+    return _scan(_loop_circuit(graph, weights, alphas), names, drives, memories)[:2]
 
 
 _loop_with_rule = jax.custom_jvp(_loop, nondiff_argnums=(0, 1))
@@ -120,7 +134,7 @@ def _loop_jvp(graph: Graph, names: Names, primals: tuple, tangents: tuple) -> tu
     """
     weights, alphas, drives, memories = primals
     d_weights, d_alphas, d_drives, d_memories = tangents
-    circuit = Circuit(graph, weights, {}, alphas)
+    circuit = _loop_circuit(graph, weights, alphas)
     _, contexts, sums = _scan(circuit, names, drives, memories)
     ones = jax.tree.map(jnp.ones_like, sums)
     values, slopes = jax.jvp(functools.partial(_activate, graph), (sums,), (ones,))
