@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, TypeVar
+import math
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,10 +13,15 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core.batches import Batch
 from ..core.checks import as_array, float_dtype
+from ..core.fields import Declaration, declarations
+from ..core.tiles import select
+from .layer import clip_factor
 
 # With this many states in a batch, each step is a large product already. Computing the feedforward
 # parts for all time at once would only push them out of the cache.
 _WIDE = 8192
+# At least this many networks, with at most this many states each, run fastest as a tile.
+_MANY, _NARROW = 64, 32
 
 
 class AbstractNetwork(eqx.Module):
@@ -75,6 +81,17 @@ class AbstractNetwork(eqx.Module):
         arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
         return _run(_Packed(arrays, (structure, others)), inputs, state)
+
+    def clip_factors(self) -> Self:
+        """The same network, with each alpha and gamma stored as it is used: within [0, 1).
+
+        Outside that range a factor has no gradient. Call this after each update that trains one.
+        """
+        leaves, structure = jax.tree.flatten(self)
+        return structure.unflatten(
+            clip_factor(leaf) if declared.training == "alpha" else leaf
+            for leaf, declared in zip(leaves, declarations(self, Declaration()), strict=True)
+        )
 
     def unroll(self, inputs: Float[Array, "time r"], state: PyTree) -> tuple[PyTree, PyTree]:
         """`__call__` for one network, with checked arguments."""
@@ -151,8 +168,29 @@ def _run(packed: _Packed, inputs: Array, state: Array | None) -> tuple[PyTree, P
     if state is None:
         state = flatten_state(network.rest_state).astype(inputs.dtype)
     batch = Batch.of(network=(network, None), inputs=(inputs, 2), state=(state, 1))
+    many = math.prod(network.batch_shape) == batch.size >= _MANY
+    if many and network.steps_tiles and state.shape[-1] <= _NARROW:
+        return _run_as_tile(batch)
     is_wide = batch.size > 1 and batch.size * state.shape[-1] >= _WIDE
     unroll = AbstractNetwork.unroll if is_wide else type(network).unroll
     return batch.map(
         lambda network, inputs, state: unroll(network, inputs, network.unflatten_state(state))
     )
+
+
+def _run_as_tile(batch: Batch) -> tuple[Array, Array]:
+    members = select(batch, slice(0, batch.size))
+    network, inputs, state = members.unpack(
+        [
+            jnp.moveaxis(array, 0, -1) if shape else array[..., None]
+            for array, shape in zip(members.arrays, members.shapes, strict=True)
+        ]
+    ).values()
+
+    def widen(array: Array) -> Array:
+        return jnp.broadcast_to(array, (*array.shape[:-1], batch.size))
+
+    def batch_first(array: Array) -> Array:
+        return jnp.moveaxis(widen(array), -1, 0).reshape(batch.shape + array.shape[:-1])
+
+    return jax.tree.map(batch_first, AbstractNetwork.unroll(network, inputs, widen(state)))

@@ -30,8 +30,8 @@ class AbstractElman(AbstractNetwork):
     alpha: Float[Array, "*#batch"] = member_field(0, "alpha")
     hidden_bias: Float[Array, "*#batch n"] = member_field(1)
     output_bias: Float[Array, "*#batch m"] = member_field(1)
-    activation: Activations = eqx.field(static=True)
-    output_activation: Activations = eqx.field(static=True)
+    activation: Activations = eqx.field(static=True, kw_only=True)
+    output_activation: Activations = eqx.field(static=True, kw_only=True)
 
     @property
     def in_size(self) -> int:
@@ -209,7 +209,8 @@ class OHFElman(AbstractElman):
         if not self.output_activation.is_identity:
             return None
         identity = jnp.eye(self.out_size, dtype=self.D.dtype)
-        return self.D + jnp.multiply.outer(identity, clip_factor(self.gamma))
+        lanes = tuple(range(2, self.D.ndim))
+        return self.D + jnp.expand_dims(identity, lanes) * clip_factor(self.gamma)
 
     def step(
         self, state: Float[Array, " n+m"], u: Float[Array, " r"]

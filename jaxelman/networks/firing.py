@@ -19,7 +19,7 @@ class Circuit(NamedTuple):
     """A graph with the arrays of one network, or of a tile. A weight of None is the identity."""
 
     graph: Graph
-    weights: Mapping[Any, Any]
+    weights: dict[Any, Any]
     biases: ByName
     alphas: ByName
     product: Product = matvec

@@ -58,8 +58,8 @@ class GatedNetwork(AbstractNetwork):
     layers: tuple[GatedLayer, ...]
     readout_weight: Float[Array, "*#batch m h"] | None = member_field(2)
     readout_bias: Float[Array, "*#batch m"] | None = member_field(1)
-    kind: Literal["GRU", "LSTM"] = eqx.field(static=True)
-    carry_sizes: tuple[int, ...] = eqx.field(static=True)
+    kind: Literal["GRU", "LSTM"] = eqx.field(static=True, kw_only=True)
+    carry_sizes: tuple[int, ...] = eqx.field(static=True, kw_only=True)
 
     @property
     def in_size(self) -> int:

@@ -110,7 +110,7 @@ class Graph:
         }
         order = nx.lexicographical_topological_sort(groups, lambda group: rank[members[group][0]])
         return tuple(
-            Part(names, len(names) > 1 or digraph.has_edge(names[0], names[0]))
+            Part(names, digraph.subgraph(names).number_of_edges() > 0)
             for names in map(members.__getitem__, order)
         )
 

@@ -44,7 +44,7 @@ def remember(
 
 def clip_factor(factor: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Clip a context factor into [0, 1), where training may have pushed it out."""
-    below_one = 1 - jnp.finfo(factor.dtype).epsneg
+    below_one = 1 - jnp.finfo(jnp.result_type(factor, float)).epsneg
     # jnp.clip would halve the gradient at 0, the classical network.
     return jnp.where(factor < 0, 0, jnp.where(factor > below_one, below_one, factor))
 

@@ -83,7 +83,7 @@ class LayeredNetwork(AbstractNetwork):
     weights: dict[tuple[str, str, int], Float[Array, "*#batch _ _"]] = member_field(2)
     biases: dict[str, Float[Array, "*#batch _"]] = member_field(1)
     alphas: dict[str, Float[Array, "*#batch"]] = member_field(0, "alpha")
-    graph: Graph = eqx.field(static=True)
+    graph: Graph = eqx.field(static=True, kw_only=True)
 
     def __init__(
         self,
