@@ -30,7 +30,7 @@ class Circuit(NamedTuple):
         memories = {name: state[span] for name, span in self.graph.spans.items()}
         values, _ = self.fire(stages, self.biases, {INPUT: u}, memories)
         following = self.remember(memories, values)
-        return join(list(following.values()) or [state]), values[self.graph.output]
+        return join(list(following.values())), values[self.graph.output]
 
     def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
         """The matrix by which the cores of identity layers advance their own part of the state."""

@@ -83,7 +83,8 @@ class Graph:
         longest = dict.fromkeys((INPUT, *self.firing_order), 0)
         for edge in self.edges:
             longest[edge.source] = max(longest[edge.source], edge.delay)
-        return {name: depth for name, depth in longest.items() if depth}
+        # Solvers need a state, so a network with no delay at all remembers its last input.
+        return {name: depth for name, depth in longest.items() if depth} or {INPUT: 1}
 
     @functools.cached_property
     def spans(self) -> dict[str, slice]:
@@ -95,7 +96,7 @@ class Graph:
 
     @functools.cached_property
     def state_size(self) -> int:
-        return max((span.stop for span in self.spans.values()), default=0)
+        return max(span.stop for span in self.spans.values())
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...]:

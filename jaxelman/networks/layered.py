@@ -63,7 +63,8 @@ class LayeredNetwork(AbstractNetwork):
 
     The state is one vector. For the input and then each layer in firing order, it holds
     c(k - 1), ..., c(k - d), where d is the longest delay out of that source. `state_layout` says
-    where. Any weight, bias or alpha may have leading batch axes.
+    where. A network with no delay holds its last input. Any weight, bias or alpha may have leading
+    batch axes.
 
     Args:
         in_size: The number of inputs.

@@ -37,7 +37,7 @@ def unroll(
         else:
             record.values.update(_activate(graph, drives))
     final = [record.history(name)[len(inputs) :][::-1].ravel() for name in memories]
-    return record.values[graph.output], jnp.concatenate(final or [state])
+    return record.values[graph.output], jnp.concatenate(final)
 
 
 class _Record:

@@ -42,7 +42,8 @@ def from_step(step: Step, rest_state: PyTree) -> StepNetwork:
 
     Args:
         step: Advances one network by one input vector.
-        rest_state: The state before any input: an array, or any pytree of arrays.
+        rest_state: The state before any input: an array, or any pytree of arrays. Whole
+            numbers in it become floats.
     """
     if not callable(step):
         raise TypeError(f"step is {step!r}, but a function (state, u) -> (state, y) was expected")

@@ -192,12 +192,12 @@ def test_a_stack_with_feedback_has_a_front_a_core_and_a_back():
     assert ("layer3", "layer2", 1) in stack.weights and stack.alphas == {"layer3": 0.5}
 
 
-def test_a_plain_stack_has_no_state():
+def test_a_plain_stack_has_no_memory():
     stack = LayeredNetwork.stack(2, [3, 2], key=KEY)
     first, second = (link.weight for link in stack.links)
     outputs, state = stack(INPUTS)
     assert_allclose(outputs, np.tanh(INPUTS @ first.T) @ second.T, atol=1e-14)
-    assert state.shape == (0,) and stack.linear_loop is None
+    assert np.array_equal(state, INPUTS[-1]) and stack.linear_loop is None
 
 
 def test_a_jordan_network_feeds_its_output_back():
