@@ -204,6 +204,16 @@ class Activations:
             result = jnp.where(choice == index, kind.function(own), result)
         return result
 
+    @property
+    def value_bounds(self) -> Interval:
+        """Encloses each neuron's values on the whole line."""
+        return self.values(Interval.everything(len(self.choice)))
+
+    @property
+    def slope_bounds(self) -> Interval:
+        """Encloses each neuron's difference quotients on the whole line."""
+        return self.slopes(Interval.everything(len(self.choice)))
+
     def values(self, z: Interval) -> Interval:
         """Enclose each neuron's values on `z`. The neurons lie along the last axis."""
         return self._enclose(Activation.values, z)
@@ -238,8 +248,7 @@ class Activations:
         result, choice = Interval.everything(*z.shape), np.array(self.choice)
         for index, kind in enumerate(self.kinds):
             own = np.s_[..., choice == index]
-            part = rule(kind, z[own])
-            result.low[own], result.high[own] = part.low, part.high
+            result[own] = rule(kind, z[own])
         return result
 
     def __repr__(self) -> str:

@@ -4,21 +4,37 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from .batches import Batch
-from .checks import as_array, is_concrete
+from .checks import as_array, is_concrete, require
 from .intervals import quietly
 from .progress import progress
 
 
-def as_host_array(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray:
+def as_host_array(
+    name: str, value: Any, shape: tuple[int | str, ...], finite: bool = True
+) -> np.ndarray:
     """Check an argument as `as_array` does, and keep all its digits whatever JAX's precision."""
     _require_concrete(name, value)
-    with jax.enable_x64(True):
-        return np.asarray(as_array(name, value, shape, np.dtype(np.float64)))
+    checked = value if finite or not eqx.is_array(value) else np.nan_to_num(np.asarray(value))
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        as_array(name, checked, shape, np.dtype(np.float64))
+    return np.asarray(value, np.float64)
+
+
+def as_host_box(name: str, low: Any, high: Any, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Check the two corners of a box, each a number or an array (..., size)."""
+    corners = [
+        as_host_array(f"the {side} corner of {name}", value, (size,) if np.ndim(value) else ())
+        for side, value in (("low", low), ("high", high))
+    ]
+    low, high, _ = np.broadcast_arrays(*corners, np.zeros(size))
+    require(f"the low corner of {name}", low, lambda low: low <= high, "at most the high one")
+    return low, high
 
 
 def for_each_member(

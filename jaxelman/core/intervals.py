@@ -79,6 +79,10 @@ class Interval:
         lows, highs = [part.low for part in parts], [part.high for part in parts]
         return cls(np.concatenate(lows, axis), np.concatenate(highs, axis))
 
+    @classmethod
+    def where(cls, condition: np.ndarray, yes: "Interval", no: "Interval") -> "Interval":
+        return cls(np.where(condition, yes.low, no.low), np.where(condition, yes.high, no.high))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.low.shape
@@ -111,6 +115,9 @@ class Interval:
         low = move(self.low)
         return Interval(low, low if self.low is self.high else move(self.high))
 
+    def copy(self) -> "Interval":
+        return Interval(self.low.copy(), self.high.copy())
+
     def widened(self, margin: Any) -> "Interval":
         return Interval(down(self.low - margin), up(self.high + margin))
 
@@ -133,6 +140,11 @@ class Interval:
 
     def __getitem__(self, index: Any) -> "Interval":
         return self.rearranged(lambda end: end[index])
+
+    def __setitem__(self, index: Any, value: "Interval") -> None:
+        if self.low is self.high:
+            raise ValueError("an interval of points shares its two ends, so copy it before writing")
+        self.low[index], self.high[index] = value.low, value.high
 
     def __neg__(self) -> "Interval":
         return Interval(-self.high, -self.low)

@@ -18,14 +18,20 @@ def strong_components(links: Bool[np.ndarray, "n n"]) -> list[np.ndarray]:
     return [np.flatnonzero(labels == label) for label in range(count)]
 
 
-def approximate_inverse(matrices: Matrices) -> Matrices:
-    """The inverse in floating point, and NaN for a matrix that has none."""
+def approximate_solve(matrices: Matrices, right: np.ndarray) -> np.ndarray:
+    """`numpy.linalg.solve`, with NaN for each singular matrix in place of an error."""
     try:
-        return np.linalg.inv(matrices)
+        return np.linalg.solve(matrices, right)
     except np.linalg.LinAlgError:
-        regular = (abs(np.linalg.slogdet(matrices).sign) > 0)[..., None, None]
-        inverse = np.linalg.inv(np.where(regular, matrices, np.eye(matrices.shape[-1])))
-        return np.where(regular, inverse, np.nan)
+        singular = np.linalg.slogdet(matrices).sign == 0
+        identity = np.eye(matrices.shape[-1])
+        solution = np.linalg.solve(np.where(singular[..., None, None], identity, matrices), right)
+        solution[singular] = np.nan
+        return solution
+
+
+def approximate_inverse(matrices: Matrices) -> Matrices:
+    return approximate_solve(matrices, np.eye(matrices.shape[-1]))
 
 
 def growth_bound(gains: Matrices, weights: Float[np.ndarray, "*batch n"]) -> np.ndarray:
@@ -34,7 +40,7 @@ def growth_bound(gains: Matrices, weights: Float[np.ndarray, "*batch n"]) -> np.
     It bounds their spectral radius (Collatz and Wielandt). It is infinite for unfit weights.
     """
     ratios = above(product_above(gains, weights[..., None])[..., 0] / weights, 1)
-    return np.where((weights > 0) & (ratios >= 0), ratios, np.inf).max(-1)
+    return np.where((weights > 0) & (ratios >= 0), ratios, np.inf).max(-1, initial=0)
 
 
 def m_matrix_test(gains: Matrices) -> tuple[Bool[np.ndarray, "*batch"], np.ndarray]:
@@ -43,18 +49,21 @@ def m_matrix_test(gains: Matrices) -> tuple[Bool[np.ndarray, "*batch"], np.ndarr
     Returns:
         The verdict, and positive weights that `gains` shrinks where it is true.
     """
-    identity = np.eye(gains.shape[-1])
-    weights = abs(approximate_inverse(identity - gains).sum(-1))
-    if not np.all(growth_bound(gains, weights) < 1):
+    identity, ones = np.eye(gains.shape[-1]), np.ones(gains.shape[-1])
+    weights = approximate_solve(identity - gains, ones)
+    proved = growth_bound(gains, weights) < 1
+    if np.any(~proved & (abs(weights).max(-1, initial=0) > 1e9)):
         # Weights of very different sizes leave a margin below rounding. Solve again in their scale.
-        scaled = gains * weights[..., None, :] / weights[..., None]
-        weights = weights * approximate_inverse(identity - scaled).sum(-1)
-    return growth_bound(gains, weights) < 1, weights
+        scaled = gains * abs(weights[..., None, :] / weights[..., None])
+        second = abs(weights) * approximate_solve(identity - scaled, ones)
+        weights = np.where(proved[..., None], weights, second)
+        proved = growth_bound(gains, weights) < 1
+    return proved, weights
 
 
 def spectral_radius_bound(gains: Matrices) -> Float[np.ndarray, "*batch"]:
     """A tight upper bound on the spectral radius of nonnegative matrices."""
-    links = (gains != 0).reshape(-1, *gains.shape[-2:]).any(0)
+    links = (gains != 0).any(tuple(range(gains.ndim - 2)))
     bound = np.diagonal(gains, axis1=-2, axis2=-1).max(-1, initial=0)
     for part in strong_components(links):
         if len(part) > 1:
@@ -73,7 +82,8 @@ def perron_vector(gains: Matrices) -> Float[np.ndarray, "*batch n"]:
         if not np.any(radius < previous * (1 - 1e-14)):
             break
         previous = radius
-        weights = weights * approximate_inverse((1 + 1e-12) * identity - scaled / radius).sum(-1)
+        shifted = (1 + 1e-12) * identity - scaled / radius
+        weights = weights * approximate_solve(shifted, np.ones(len(identity)))
         weights = np.maximum(weights / weights.max(-1, keepdims=True), 1e-100)
     return weights
 

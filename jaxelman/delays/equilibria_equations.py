@@ -1,0 +1,204 @@
+"""A delayed network on the host: its equations at rest, in floating point and in intervals."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from ..core.activations import Activations
+from ..core.intervals import EPSILON, Interval, above, down, product_above
+from ..core.matrix_bounds import approximate_inverse, growth_bound, m_matrix_test
+from .networks import AbstractDelayedNetwork
+
+Points = Float[np.ndarray, "*batch n"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Equations:
+    """`decay * x = W f(x) + bias`, where W sums the K layers of `weights`."""
+
+    weights: Float[np.ndarray, "K n n"]
+    delays: Float[np.ndarray, "K n n"]
+    decay: Float[np.ndarray, " n"]
+    bias: Float[np.ndarray, " n"]
+    activations: Activations
+
+    @classmethod
+    def of(cls, network: AbstractDelayedNetwork) -> "Equations":
+        """Read one network, with no batch axes."""
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            arrays = (*network.synapses, network.decay, network.bias)
+            weights, delays, decay, bias = (np.asarray(array, np.float64) for array in arrays)
+        return cls(weights, np.where(weights == 0, 0, delays), decay, bias, network.activation)
+
+    @property
+    def size(self) -> int:
+        return len(self.decay)
+
+    @property
+    def flaw(self) -> str:
+        """What makes the network invalid, as training may leave it, or ""."""
+        if not all(
+            np.isfinite(x).all() for x in (self.weights, self.delays, self.decay, self.bias)
+        ):
+            return "a weight, delay, decay or bias is not finite"
+        return "a delay or decay is negative" * bool(min(self.delays.min(), self.decay.min()) < 0)
+
+    @functools.cached_property
+    def obstacle(self) -> str:
+        """Why nothing can be proved, or ""."""
+        return self.flaw or self.activations.missing_facts("slope_range", "value_range")
+
+    @functools.cached_property
+    def total(self) -> Interval:
+        """W."""
+        return Interval.of(self.weights).sum(0)
+
+    def values(self, x: Points) -> Points:
+        """f(x) in floating point."""
+        if self.activations.is_built_in:
+            return self.activations.values(Interval.of(x)).centre
+        return self._differentiate(x)[0]
+
+    def slopes(self, x: Points) -> Points:
+        """f'(x) in floating point. A built-in kink gives its greater slope."""
+        if self.activations.is_built_in:
+            slopes = self.activations.slopes(Interval.of(x))
+            return np.where(slopes.high == 1, 1, slopes.centre * (slopes.low > 0))
+        return self._differentiate(x)[1]
+
+    def has_kink(self, x: Points) -> Bool[np.ndarray, "*batch"]:
+        """Whether the slope of an activation that some neuron reads jumps at x."""
+        step = 1e-10 * (1 + abs(x))
+        left, right = self.slopes(np.stack([x - step, x + step]))
+        jumps = abs(right - left) > 1e-3 * (abs(left) + abs(right)) + 1e-12
+        return (jumps & self.weights.any((0, 1))).any(-1)
+
+    def residual(self, x: Points) -> Points:
+        return self.decay * x - self.values(x) @ self.total.centre.T - self.bias
+
+    def jacobian(self, slopes: Points) -> Float[np.ndarray, "*batch n n"]:
+        return np.diag(self.decay) - self.total.centre * slopes[..., None, :]
+
+    def drive(self, boxes: Interval) -> Interval:
+        """Enclose `W f(x) + bias`."""
+        return self.activations.values(boxes) @ self.total.mT + self.bias
+
+    def image(self, boxes: Interval) -> Interval:
+        """Enclose the point that the state is drawn to, whenever all its past lies in a box."""
+        layers = len(self.weights)
+        values = self.activations.values(boxes).rearranged(lambda end: np.tile(end, layers))
+        return (values @ np.hstack(list(self.weights)).T + self.bias) / self.decay
+
+    def gains(self, lipschitz: Points, rate: Any = 0.0) -> Float[np.ndarray, "*batch n n"]:
+        """Bound `|w| exp(rate * delay) L / (decay - rate)` from above, summed over the layers.
+
+        If these pass the M-matrix test, differences die out at that rate.
+        """
+        rate = np.asarray(rate)[..., None]
+        growth = Interval.of(above(rate[..., None, None] * self.delays, 1)).exp().high
+        room = down(self.decay - rate)[..., None]
+        gains = above((abs(self.weights) * growth).sum(-3), len(self.weights) + 1)
+        gains = above(above(gains * lipschitz[..., None, :], 1) / np.where(room > 0, room, 0), 1)
+        return np.where(self.weights.any(0) | ~(room > 0), gains, 0)
+
+    def krawczyk(
+        self, centre: Points, radius: Points
+    ) -> tuple[Interval, Bool[np.ndarray, "*batch"]]:
+        """Krawczyk's test on the boxes `centre ± radius`.
+
+        Returns:
+            Boxes that hold all their equilibria, and where there is proved to be exactly one.
+        """
+        W, size = self.total, self.size
+        slopes = self.activations.slopes(Interval.around(centre, radius))
+        inverse = approximate_inverse(self.jacobian(slopes.centre))
+        residual = Interval.of(centre) * self.decay - self.drive(Interval.of(centre))
+        rounding = (size + 6) * EPSILON
+
+        # I - inverse @ J is `leftover`, plus the slopes' spread, plus rounding.
+        mixed = inverse @ W.centre
+        leftover = mixed * slopes.centre[..., None, :] - inverse * self.decay + np.eye(size)
+        lost = (slopes.magnitude * radius) @ (W.radius + rounding * W.magnitude).T
+        lost += rounding * (self.decay * radius + abs(residual.centre)) + residual.radius
+        spread = rounding * radius
+        for matrix, vector in (
+            (leftover, radius),
+            (mixed, slopes.radius * radius),
+            (inverse, lost),
+        ):
+            spread = spread + _apply(abs(matrix), above(vector, size + 6))
+        offset = Interval.around(-_apply(inverse, residual.centre), above(spread, size + 4))
+        return offset + centre, (offset.magnitude < radius).all(-1)
+
+    def bounding_box(self) -> Interval:
+        """A box that holds every equilibrium. It is infinite if none is found."""
+        values, slopes = self.activations.value_bounds, self.activations.slope_bounds
+        box = (
+            Interval.everything(self.size) & self.drive(Interval.everything(self.size)) / self.decay
+        )
+        if not np.isfinite(box.magnitude).all():
+            linear = np.where(values.magnitude < np.inf, 0, slopes.centre)
+            box = box & self._bound_around(linear) & self._bound_around(0 * linear)
+            box = box & self._bound_excitation()
+        return box
+
+    def _bound_around(self, linear: Points) -> Interval:
+        """Solve for the part `linear * x` of f, and bound the rest by `stray * |x| + rest`."""
+        values, slopes = self.activations.value_bounds, self.activations.slope_bounds
+        bounded = values.magnitude < np.inf
+        stray = np.where(bounded, 0, slopes.distance_from(linear))
+        at_zero = self.activations.values(Interval.of(0 * self.decay))
+        rest = np.where(bounded, values.magnitude, at_zero.magnitude)
+        matrix = np.diag(self.decay) - self.total * linear
+        inverse = approximate_inverse(matrix.centre)
+        mixed = (inverse @ self.total).magnitude
+        gains = above((np.eye(self.size) - inverse @ matrix).magnitude + mixed * stray, 2)
+        forcing = product_above(mixed, rest) + (inverse @ Interval.of(self.bias)).magnitude
+        return Interval.around(0, _solution_bound(gains, above(forcing, 1)))
+
+    def _bound_excitation(self) -> Interval:
+        """Rising activations with a floor, such as relu, can run away only through excitation."""
+        floor, slopes = self.activations.value_bounds.low, self.activations.slope_bounds
+        if not np.all((floor > -np.inf) & (slopes.low >= 0) & (self.decay > 0)):
+            return Interval.everything(self.size)
+        excitation = np.maximum((self.total / self.decay[:, None]).high, 0)
+        at_rest = self.drive(Interval(np.full(self.size, -np.inf), 0 * floor)) / self.decay
+        ceiling = _solution_bound(above(excitation * slopes.high, 1), np.maximum(at_rest.high, 0))
+        return self.drive(Interval(np.full(self.size, -np.inf), ceiling)) / self.decay
+
+    def _differentiate(self, x: Points) -> tuple[Points, Points]:
+        # Powers of two keep the number of shapes, and so of compilations, small.
+        rows = x.reshape(-1, self.size)
+        padded = np.resize(rows, (1 << max(len(rows) - 1, 0).bit_length(), self.size))
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            pair = _value_and_slope(self.activations, padded)
+        value, slope = (np.asarray(part)[: len(rows)].reshape(x.shape) for part in pair)
+        return value, slope
+
+
+def require_delayed(network: Any) -> None:
+    if not isinstance(network, AbstractDelayedNetwork):
+        found = type(network).__name__
+        raise TypeError(f"network is a {found}, but a DelayedNetwork or a MAM was expected")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _value_and_slope(activations: Activations, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.jvp(lambda x: activations(x, axis=-1), (x,), (jnp.ones_like(x),))
+
+
+def _apply(matrices: np.ndarray, vectors: Points) -> Points:
+    return (matrices @ vectors[..., None])[..., 0]
+
+
+def _solution_bound(gains: np.ndarray, forcing: Points) -> Points:
+    """Bound any nonnegative x with `x <= gains @ x + forcing`."""
+    holds, weights = m_matrix_test(gains)
+    if not holds:
+        return np.full(len(forcing), np.inf)
+    return above((forcing / weights).max() / down(1 - growth_bound(gains, weights)) * weights, 3)

@@ -1,0 +1,203 @@
+"""Locate the rightmost roots of one characteristic function, until a count confirms them."""
+
+import contextlib
+
+import numpy as np
+
+from ..core.clusters import clusters, near_pairs
+from .roots_count import (
+    MOST_SAMPLES,
+    Characteristic,
+    ContourFailure,
+    Numbers,
+    Samples,
+    count_right_of,
+    phase_change,
+)
+
+# Roots closer than this, relative to their size, are one multiple root.
+_RESOLUTION = 2e-7
+_CIRCLE = np.exp(2j * np.pi * (np.arange(6) + 0.5) / 6)
+_LARGEST_MATRIX = 1000
+
+Cell = tuple[complex, complex]  # the lower left and upper right corners
+
+
+class RootSearch:
+    """The roots found so far, rightmost first and repeated by multiplicity.
+
+    All roots with real part above `complete_above` are among them: the argument principle counts
+    as many.
+    """
+
+    def __init__(self, function: Characteristic):
+        self.function, self.complete_above = function, np.inf
+        self.roots = self._limits = self._blurred = np.zeros(0, complex)
+
+    def extend(self, wanted: int) -> None:
+        """Find the `wanted` rightmost roots, or as many as exist or as the budget allows."""
+        function = self.function
+        if not function.longest:
+            matrix = function.gains.sum(0) - np.diag(function.decay)
+            self.roots, self.complete_above = rightmost_first(np.linalg.eigvals(matrix)), -np.inf
+            return
+        with contextlib.suppress(ContourFailure):
+            if not len(self.roots):
+                self._add(_chebyshev_roots(function, wanted))
+            left, count = self._bracket(wanted)
+            if count > self._known(left):
+                self._hunt(left)
+            if count == self._known(left):
+                self.complete_above = min(left, self.complete_above)
+
+    def _known(self, left: float) -> int:
+        return int((self.roots.real > left).sum())
+
+    def _bracket(self, wanted: int) -> tuple[float, int]:
+        """A line with `wanted` roots to its right and few more, or the last that can be counted."""
+        function = self.function
+        low, step = -np.inf, function.unit
+        high, fewer = max(function.radius(0.0) - function.decay.min(), 0) + step, 0
+        left = self._cut(wanted, low, high) or (self.roots.real.min(initial=0) - step)
+        for _ in range(60):
+            try:
+                count, samples = count_right_of(function, left)
+                if samples is not None and count > self._known(left):
+                    self._add(_seeds(samples, 4 * wanted + 20))
+            except ContourFailure:
+                count = None
+            if count is not None and count < wanted:
+                high, fewer = left, count
+            elif count is not None and count <= max(self._known(left), wanted + 4):
+                return left, count
+            else:
+                low = left
+            if high - low < (1e-9 if count else 0.1) * function.unit:
+                return (left, count) if count and count >= wanted else (high, fewer)
+            step *= 2
+            left = self._cut(wanted, low, high) or max(high - step, 0.507 * low + 0.493 * high)
+        return high, fewer
+
+    def _cut(self, wanted: int, low: float, high: float) -> float | None:
+        """A line just left of the `wanted` rightmost known roots, if it lies in (low, high)."""
+        if len(self.roots) < wanted:
+            return None
+        parts = self.roots.real[wanted - 1 :]
+        gaps = -np.diff(parts, append=-np.inf)
+        first = np.argmax(gaps > 1e-3 * _RESOLUTION * (abs(parts) + self.function.unit))
+        left = parts[first] - min(0.45 * gaps[first], 0.1 * self.function.unit)
+        return float(left) if low < left < high else None
+
+    def _hunt(self, left: float) -> None:
+        """Halve the cells right of `left` that hold more roots than are known in them."""
+        function = self.function
+        reach = 1.05 * function.radius(left) + function.unit
+        right = max(function.radius(0.0), left) + function.unit
+        whole = complex(left, -0.0137 * function.unit), complex(right, reach)
+        cells = [(whole, self._count_in(whole))]
+        for _ in range(150):
+            self._add(np.array([(low + high) / 2 for (low, high), _ in cells]))
+            cells = [cell for cell in cells if self._missing(*cell) > 0]
+            cells = [
+                half for cell in cells for half in self._halve(*cell) if self._missing(*half) > 0
+            ]
+            if not cells:
+                return
+
+    def _missing(self, cell: Cell, count: int) -> int:
+        above, below = self.roots - cell[0], cell[1] - self.roots
+        inside = (above.real > 0) & (above.imag > 0) & (below.real > 0) & (below.imag > 0)
+        return count - int(inside.sum())
+
+    def _count_in(self, cell: Cell, most: int = MOST_SAMPLES) -> int:
+        low, high = cell
+        corners = [low, complex(high.real, low.imag), high, complex(low.real, high.imag), low]
+        return round(phase_change(self.function, corners, most)[0] / (2 * np.pi))
+
+    def _halve(self, cell: Cell, count: int) -> list[tuple[Cell, int]]:
+        low, high = cell
+        extent = high - low
+        along = extent.real if extent.real > extent.imag else 1j * extent.imag
+        scale = abs(low) + self.function.unit
+        for share in (0.513, 0.37, 0.69) if abs(extent) > _RESOLUTION * scale / 8 else ():
+            first, second = (low, high - (1 - share) * along), (low + share * along, high)
+            with contextlib.suppress(ContourFailure):
+                inside = self._count_in(first, 2000 if abs(extent) < 1e-2 * scale else MOST_SAMPLES)
+                return [(first, inside), (second, count - inside)]
+        if abs(extent) > 1e-2 * scale:
+            raise ContourFailure
+        # Rounding blurs a defective multiple root, so no contour can come nearer.
+        centre = (low + high) / 2
+        copies = [centre.real] if low.imag < 0 else [centre, centre.conjugate()]
+        self._blurred = np.append(self._blurred, copies * self._missing(cell, count))
+        self._add(np.zeros(0, complex))
+        return []
+
+    def _add(self, seeds: Numbers) -> None:
+        """Refine the seeds, group their limits with the earlier ones, and weigh each group."""
+        function = self.function
+        limits = np.concatenate([self._limits, _refine(function, seeds)])
+        limits = np.concatenate([limits, limits.conj()])
+        sizes = _RESOLUTION * (abs(limits) + function.unit)
+        firsts, labels = clusters(near_pairs(np.c_[limits.real, limits.imag], sizes), len(limits))
+        centres = limits[firsts]
+        radii = np.zeros(len(centres))
+        np.maximum.at(radii, labels, abs(limits - centres[labels]) + sizes / 2)
+        upper = centres.imag > -radii
+        centres, radii = centres[upper], radii[upper]
+        self._limits = np.unique(limits[upper[labels]])
+
+        # Cauchy's integrals on a small circle give each group's number of roots, and their mean.
+        offsets = radii[:, None] * _CIRCLE
+        slopes = function.sample((centres[:, None] + offsets).ravel()).slope.reshape(offsets.shape)
+        number, moment = (offsets * slopes).mean(1), (offsets**2 * slopes).mean(1)
+        copies = np.where(abs(number - number.real.round()) < 0.2, number.real.round(), 0)
+        centres = np.where(copies > 1, centres + moment / number, centres)
+        centres = np.where(abs(centres.imag) < radii, centres.real, centres)
+        roots = np.repeat(centres, np.maximum(copies, 0).astype(int))
+        self.roots = rightmost_first(np.r_[roots, roots[roots.imag != 0].conj(), self._blurred])
+
+
+def rightmost_first(roots: np.ndarray) -> Numbers:
+    roots = roots.astype(complex)
+    return roots[np.lexsort((-roots.imag, abs(roots.imag), -roots.real))]
+
+
+def _refine(function: Characteristic, z: Numbers) -> Numbers:
+    """The limits of Schröder's iteration, which is quadratic at multiple roots too."""
+    limits = [z[:0]]
+    for _ in range(25):
+        if not len(z):
+            break
+        _, log, slope, bend = function.sample(z)
+        step = np.where(log.real == -np.inf, 0, slope / bend)
+        z = z + step
+        done = abs(step) < _RESOLUTION / 8 * (abs(z) + function.unit)
+        limits.append(z[done])
+        z = z[~done & np.isfinite(z)]
+    return np.concatenate(limits)
+
+
+def _seeds(samples: Samples, most: int) -> Numbers:
+    """Guesses from the places where a line passes near a root, the rightmost first."""
+    nearness = np.pad(abs(samples.bend), 1)
+    peaks = (nearness[1:-1] >= nearness[:-2]) & (nearness[1:-1] >= nearness[2:])
+    guesses = (samples.z + samples.slope / samples.bend)[peaks]
+    return guesses[np.argsort(-guesses.real)[:most]]
+
+
+def _chebyshev_roots(function: Characteristic, wanted: int) -> Numbers:
+    """The rightmost eigenvalues of the flow's generator, with the past kept at Chebyshev nodes."""
+    size = function.size
+    degree = max(min(6 + 2 * wanted // size, 40, _LARGEST_MATRIX // size), 2)
+    chebyshev = np.polynomial.chebyshev
+    nodes = np.cos(np.pi * np.arange(degree + 1) / degree)
+    to_series = np.linalg.inv(chebyshev.chebvander(nodes, degree))
+    derivative = chebyshev.chebvander(nodes, degree - 1) @ chebyshev.chebder(to_series)
+    generator = np.kron(derivative * 2 / function.longest, np.eye(size))
+    reading = chebyshev.chebvander(1 - 2 * function.delays / function.longest, degree) @ to_series
+    generator[:size] = np.einsum("kij,kijm->imj", function.gains, reading).reshape(size, -1)
+    generator[:size, :size] -= np.diag(function.decay)
+    roots = rightmost_first(np.linalg.eigvals(generator))
+    resolved = roots[(roots.imag >= 0) & (abs(roots) * function.longest < 2 * degree)]
+    return np.append(resolved[: wanted + 3], -function.decay.min())

@@ -1,0 +1,77 @@
+"""The conditions that certificates list, and how they print."""
+
+import dataclasses
+import decimal
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Condition:
+    """One hypothesis of a theorem.
+
+    Attributes:
+        statement: What it asks.
+        holds: True if it is proved. False means not proved.
+        margins: Lower bounds on the numbers that must be positive. A negative one says how far the
+            condition is from holding.
+        note: More about the outcome, such as why it is not proved.
+        matrix: The matrix that it is about, if any, in floating point.
+        inverse: That matrix's inverse, if it is known to have one.
+    """
+
+    statement: str
+    holds: bool
+    margins: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    note: str = ""
+    matrix: np.ndarray | None = None
+    inverse: np.ndarray | None = None
+
+    @classmethod
+    def from_margins(cls, statement: str, margins: np.ndarray, note: str = "") -> "Condition":
+        return cls(statement, bool(np.all(margins > 0)), margins, note)
+
+    def __repr__(self) -> str:
+        margins = self.margins.ravel()
+        if len(margins) > 6:
+            shown = f"least margin {margins.min():.4g} of {len(margins)}"
+        else:
+            shown = "margin" + "s" * (len(margins) > 1) + " " + numbers(margins)
+        details = [self.statement, shown if len(margins) else "", self.note]
+        return f"{verdict(self.holds):12}" + "; ".join(filter(None, details))
+
+
+def verdict(proved: bool) -> str:
+    return "proved" if proved else "not proved"
+
+
+def numbers(values: Iterable[float]) -> str:
+    return ", ".join(f"{value:.4g}" for value in values)
+
+
+def at_most(bound: float, digits: int = 6) -> str:
+    """Print an upper bound so that it still is one."""
+    return _rounded(bound, digits, decimal.ROUND_CEILING)
+
+
+def at_least(bound: float, digits: int = 3) -> str:
+    """Print a lower bound so that it still is one."""
+    return _rounded(bound, digits, decimal.ROUND_FLOOR)
+
+
+def _rounded(value: float, digits: int, rounding: str) -> str:
+    if math.isfinite(value):
+        value = float(decimal.Context(digits, rounding).create_decimal(float(value)))
+    return f"{value:.{digits}g}"
+
+
+def report(title: str, *sections: Mapping[str, object]) -> str:
+    """A title above groups of labelled rows. Empty rows and groups are left out."""
+    blocks = []
+    for section in sections:
+        rows = {label: str(text) for label, text in section.items() if str(text)}
+        width = max(map(len, rows), default=0) + 2
+        blocks.append("\n".join(f"  {label:{width}}{text}" for label, text in rows.items()))
+    return (title + "\n" + "\n\n".join(filter(None, blocks))).rstrip()
