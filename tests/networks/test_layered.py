@@ -135,6 +135,22 @@ def test_gradient_of_the_unroll_matches_that_of_the_steps(network):
     assert_allclose(gradient(LayeredNetwork.__call__), gradient(stepwise), atol=1e-11)
 
 
+def test_wide_layers_and_their_gradient_follow_the_definition():
+    layers = {"front": Layer(9), "core": Layer(17)}
+    edges = [("input", "front", 0), ("front", "core", 0), ("core", "core", 1)]
+    *links, loop = weighted(layers, edges, np.random.default_rng(2))
+
+    def scaled(gain):
+        return [*links, Link("core", "core", 1, gain * loop.weight)]
+
+    def total(gain):
+        return LayeredNetwork(2, layers, scaled(gain), "core")(INPUTS)[0].sum()
+
+    value, slope = jax.jit(jax.value_and_grad(total))(0.5)
+    up, down = (by_recursion(layers, scaled(0.5 + h), "core", INPUTS).sum() for h in (1e-6, -1e-6))
+    assert_allclose([value, slope], [(up + down) / 2, (up - down) / 2e-6], rtol=1e-6)
+
+
 def test_second_derivatives_of_the_unroll_match_those_of_the_steps():
     vector, rebuild = ravel_pytree(LayeredNetwork.jordan(2, 2, 1, alpha=0.3, key=KEY))
 
