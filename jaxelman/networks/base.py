@@ -82,6 +82,10 @@ class AbstractNetwork(eqx.Module):
         others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
         return _run(_Packed(arrays, (structure, others)), inputs, state)
 
+    def __hash__(self) -> int:
+        # `jax.jit(network)` hashes its function, and the arrays in a network cannot be hashed.
+        return id(self)
+
     def clip_factors(self) -> Self:
         """The same network, with each alpha and gamma stored as it is used: within [0, 1).
 

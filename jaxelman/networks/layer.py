@@ -83,5 +83,5 @@ def as_bias(name: str, value: Any, size: int, dtype: np.dtype) -> Float[Array, "
     if value is None:
         value = np.zeros(size)
     elif jnp.isscalar(value):
-        value = value * np.ones(size, dtype)
+        value = [value] * size
     return as_array(name, value, (size,), dtype)

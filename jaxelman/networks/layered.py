@@ -150,11 +150,7 @@ class LayeredNetwork(AbstractNetwork):
         layers[names[-1]] = Layer(sizes[-1], output_activation)
         links = [Link(*pair) for pair in itertools.pairwise([INPUT, *names])]
         if feedback is not None:
-            q, p = (as_count("a layer number in feedback", number) for number in feedback)
-            if not p <= q <= len(names):
-                raise ValueError(
-                    f"feedback is {feedback}, but (q, p) with p <= q <= {len(names)} was expected"
-                )
+            q, p = _as_feedback(feedback, len(names))
             layers[names[q - 1]] = dataclasses.replace(layers[names[q - 1]], alpha=alpha)
             links.append(Link(names[q - 1], names[p - 1], delay=1))
         elif alpha is not None:
@@ -304,6 +300,14 @@ def _check_types(layers: Any, links: list[Any]) -> None:
     for link in links:
         if not isinstance(link, Link):
             raise TypeError(f"links holds {link!r}, but Link(source, target) was expected")
+
+
+def _as_feedback(feedback: Any, count: int) -> tuple[int, int]:
+    if np.shape(feedback) == (2,):
+        q, p = (as_count("a layer number in feedback", number) for number in feedback)
+        if p <= q <= count:
+            return q, p
+    raise ValueError(f"feedback is {feedback}, but (q, p) with p <= q <= {count} was expected")
 
 
 def _edge(link: Link) -> Edge:

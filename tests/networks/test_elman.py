@@ -100,6 +100,12 @@ def test_networks_can_be_built_inside_jit_and_vmap():
     assert_allclose(outputs[1], by_the_equations(0.4 * A, INPUTS, 0.2)[0], atol=1e-13)
 
 
+def test_a_network_can_itself_be_jitted():
+    for alpha in 0.1, 0.2:
+        outputs, _ = jax.jit(elman(alpha=alpha))(INPUTS)
+        assert_allclose(outputs, by_the_equations(A, INPUTS, alpha)[0], atol=1e-13)
+
+
 @pytest.mark.parametrize("alpha", [0.0, 0.5])
 def test_gradient_in_alpha_matches_differences(alpha):
     slope = jax.grad(lambda network: network(INPUTS)[0].sum())(elman(alpha=alpha)).alpha
