@@ -27,6 +27,7 @@ class Reason(enum.IntEnum):
     singular = 4
     max_steps_reached = 5
     tolerance_not_met = 6
+    capacity_exceeded = 7
 
     @property
     def message(self) -> str:
@@ -43,7 +44,12 @@ _MESSAGES = {
         "(for a linear output layer, condition A11 fails)"
     ),
     Reason.max_steps_reached: "the run needs more steps; raise max_steps or the tolerances",
-    Reason.tolerance_not_met: "the error is above the tolerances; raise them, or capacity",
+    Reason.tolerance_not_met: (
+        "no step meets the tolerances in this precision, or the state blows up; raise them"
+    ),
+    Reason.capacity_exceeded: (
+        "the longest delay spans more steps than the buffer holds; raise capacity or the tolerances"
+    ),
 }
 
 
