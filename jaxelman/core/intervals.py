@@ -21,17 +21,17 @@ def quietly() -> np.errstate:
     return np.errstate(all="ignore")
 
 
-def down(x: Any, error: float = EPSILON) -> np.ndarray:
+def down(x: Any, error: float = EPSILON) -> Any:
     """A number below any that rounds to `x`, or that `x` matches to a relative `error` / 2."""
     return x - abs(x) * error
 
 
-def up(x: Any, error: float = EPSILON) -> np.ndarray:
+def up(x: Any, error: float = EPSILON) -> Any:
     """A number above any that rounds to `x`, or that `x` matches to a relative `error` / 2."""
     return x + abs(x) * error
 
 
-def above(x: Any, roundings: int) -> np.ndarray:
+def above(x: Any, roundings: int) -> Any:
     """Bound a formula in nonnegative terms from above, given its computed value `x`.
 
     `roundings` is the most operations on any path through it, and a sum of n terms counts n.

@@ -48,7 +48,7 @@ class Equilibria:
     @property
     def proved(self) -> Bool[np.ndarray, " K"]:
         """Which points have an enclosure. The others solve the equations in floating point."""
-        return np.isfinite(self.high - self.low).all(-1)
+        return (self.high - self.low).max(-1) < np.inf
 
     @property
     def stable_for_all_delays(self) -> Bool[np.ndarray, " K"]:

@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ..core.activations import Activations
-from ..core.intervals import EPSILON, Interval, above, down, product_above
+from ..core.intervals import EPSILON, TINY, Interval, above, down, product_above, up
 from ..core.matrix_bounds import approximate_inverse, growth_bound, m_matrix_test
 from .networks import AbstractDelayedNetwork
 
 Points = Float[np.ndarray, "*batch n"]
+
+_INNER_NODES = (-0.5, 0.0, 0.5)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,34 +108,35 @@ class Equations:
         gains = above(above(gains * lipschitz[..., None, :], 1) / np.where(room > 0, room, 0), 1)
         return np.where(self.weights.any(0) | ~(room > 0), gains, 0)
 
-    def krawczyk(
-        self, centre: Points, radius: Points
-    ) -> tuple[Interval, Bool[np.ndarray, "*batch"]]:
-        """Krawczyk's test on the boxes `centre ± radius`.
+    def krawczyk(self, centre: Points, radius: Points) -> tuple[Interval, Bool[np.ndarray, " K"]]:
+        """Krawczyk's test on the boxes `centre ± radius`, with each f enclosed between two lines.
+
+        It encloses the range of Newton's map `x - inverse @ (decay x - W f(x) - bias)`.
 
         Returns:
             Boxes that hold all their equilibria, and where there is proved to be exactly one.
         """
-        W, size = self.total, self.size
-        slopes = self.activations.slopes(Interval.around(centre, radius))
-        inverse = approximate_inverse(self.jacobian(slopes.centre))
-        residual = Interval.of(centre) * self.decay - self.drive(Interval.of(centre))
-        rounding = (size + 6) * EPSILON
-
-        # I - inverse @ J is `leftover`, plus the slopes' spread, plus rounding.
+        W, size, rounding = self.total, self.size, (self.size + 6) * EPSILON
+        chord, intercept, stray = _between_lines(self.activations, centre, radius)
+        inverse = approximate_inverse(self.jacobian(chord))
+        residual = Interval.of(centre) * self.decay - (intercept.centre @ W.mT + self.bias)
         mixed = inverse @ W.centre
-        leftover = mixed * slopes.centre[..., None, :] - inverse * self.decay + np.eye(size)
-        lost = (slopes.magnitude * radius) @ (W.radius + rounding * W.magnitude).T
-        lost += rounding * (self.decay * radius + abs(residual.centre)) + residual.radius
-        spread = rounding * radius
-        for matrix, vector in (
-            (leftover, radius),
-            (mixed, slopes.radius * radius),
-            (inverse, lost),
-        ):
-            spread = spread + _apply(abs(matrix), above(vector, size + 6))
-        offset = Interval.around(-_apply(inverse, residual.centre), above(spread, size + 4))
-        return offset + centre, (offset.magnitude < radius).all(-1)
+        leftover = abs(mixed * chord[..., None, :] - inverse * self.decay + np.eye(size))
+        inexact = (W.radius + rounding * W.magnitude).T
+
+        def spread(off_line: Points, off_balance: Any) -> Points:
+            """How far the map moves, given bounds on f's and the equations' departures."""
+            lost = (abs(chord) * radius + off_line) @ inexact + rounding * self.decay * radius
+            terms = (leftover, radius), (abs(mixed), off_line), (abs(inverse), lost + off_balance)
+            total = sum(_apply(matrix, above(vector, size + 8)) for matrix, vector in terms)
+            return above(total + rounding * radius, size + 5)
+
+        offset = Interval.around(
+            -_apply(inverse, residual.centre),
+            spread(intercept.radius, residual.radius + rounding * abs(residual.centre)),
+        )
+        contracts = spread(stray * radius, 0) < radius
+        return offset + centre, np.all((offset.magnitude < radius) & contracts, axis=-1)
 
     def bounding_box(self) -> Interval:
         """A box that holds every equilibrium. It is infinite if none is found."""
@@ -190,6 +193,26 @@ def require_delayed(network: Any) -> None:
 @functools.partial(jax.jit, static_argnums=0)
 def _value_and_slope(activations: Activations, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.jvp(lambda x: activations(x, axis=-1), (x,), (jnp.ones_like(x),))
+
+
+def _between_lines(
+    activations: Activations, centre: Points, radius: Points
+) -> tuple[Points, Interval, Points]:
+    """On each side, a slope c, the range of `f(x) - c (x - centre)`, and how far f' is from c."""
+    box = Interval.around(centre, radius)
+    nodes = np.stack([box.low, *(centre + share * radius for share in _INNER_NODES), box.high])
+    values = activations.values(Interval.of(nodes))
+    slopes = activations.slopes(Interval(nodes[:-1], nodes[1:]))
+    chord = (values.high[-1] - values.high[0]) / (box.high - box.low)
+    chord = np.fmax(np.fmin(chord, slopes.high.max(0)), slopes.low.min(0))
+    line = chord * (nodes - centre)
+    gap, error = values - line, above(2 * EPSILON * abs(line).max(0), 1)
+    # Between two nodes the gap can exceed its ends by no more than a tent with these two slopes.
+    rise, fall = np.maximum(slopes.high - chord, TINY), np.maximum(chord - slopes.low, TINY)
+    tent = above(np.diff(nodes, axis=0) / (1 / rise + 1 / fall), 8)
+    low = down(np.minimum(gap.low[:-1], gap.low[1:]) - tent).min(0)
+    high = up(np.maximum(gap.high[:-1], gap.high[1:]) + tent).max(0)
+    return chord, Interval(low, high).widened(error), up(np.maximum(rise, fall).max(0))
 
 
 def _apply(matrices: np.ndarray, vectors: Points) -> Points:

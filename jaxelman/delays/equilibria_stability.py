@@ -58,7 +58,7 @@ def _finds_unstable_root(equations: Equations, slopes: Points) -> Bool[np.ndarra
     """
     caught, active = np.zeros(len(slopes), bool), np.flatnonzero(np.isfinite(slopes).all(-1))
     rates, modes = np.linalg.eig(-equations.jacobian(slopes[active]))
-    fastest = rates.real.argmax(-1)
+    fastest = np.real(rates).argmax(-1)
     mode = np.take_along_axis(modes, fastest[:, None, None], -1).astype(complex)
     linear = Characteristic.at(equations, np.ones(equations.size))
     z = np.full(len(active), (0.1 + 0.03j) * linear.unit)

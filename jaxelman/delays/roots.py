@@ -1,5 +1,8 @@
 """The characteristic roots of a delayed network at an equilibrium."""
 
+# pyright: reportAttributeAccessIssue=false
+# NumPy's stubs deny `.real` and `.imag` to an array whose dtype they cannot infer.
+
 import contextlib
 import dataclasses
 import warnings

@@ -57,8 +57,8 @@ class Characteristic:
         A link on no loop has no effect on the roots, however long its delay.
         """
         return [
-            Characteristic(*(x[:, i[:, None], i] for x in (self.gains, self.delays)), self.decay[i])
-            for i in strong_components(self.gains.any(0))
+            Characteristic(self.gains[:, i][..., i], self.delays[:, i][..., i], self.decay[i])
+            for i in strong_components(abs(self.gains).sum(0) > 0)
         ]
 
     @functools.cached_property
@@ -144,7 +144,7 @@ def count_right_of(function: Characteristic, left: float) -> tuple[int, Samples 
     height = 1.05 * radius + 0.1 * function.unit
     if not height * function.longest < MOST_SAMPLES / 4:
         raise ContourFailure
-    # Above the line's top and far to the right, the decay terms dominate the matrix. So the argument
+    # Above the line's top and far to the right, the diagonal dominates the matrix. So the argument
     # that a contour gathers there, from the real axis on, can be read off at the top.
     top = complex(left, height)
     diagonal = top + function.decay

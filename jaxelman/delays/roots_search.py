@@ -1,8 +1,12 @@
 """Locate the rightmost roots of one characteristic function, until a count confirms them."""
 
+# pyright: reportAttributeAccessIssue=false
+# NumPy's stubs deny `.real` and `.imag` to an array whose dtype they cannot infer.
+
 import contextlib
 
 import numpy as np
+import scipy.special
 
 from ..core.clusters import clusters, near_pairs
 from .roots_count import (
@@ -33,6 +37,8 @@ class RootSearch:
     def __init__(self, function: Characteristic):
         self.function, self.complete_above = function, np.inf
         self.roots = self._limits = self._blurred = np.zeros(0, complex)
+        self._guesses: Numbers | None = None
+        self._weighed: dict[complex, tuple[float, list[complex]]] = {}
 
     def extend(self, wanted: int) -> None:
         """Find the `wanted` rightmost roots, or as many as exist or as the budget allows."""
@@ -42,41 +48,52 @@ class RootSearch:
             self.roots, self.complete_above = rightmost_first(np.linalg.eigvals(matrix)), -np.inf
             return
         with contextlib.suppress(ContourFailure):
-            if not len(self.roots):
-                self._add(_chebyshev_roots(function, wanted))
-            left, count = self._bracket(wanted)
-            if count > self._known(left):
-                self._hunt(left)
-            if count == self._known(left):
-                self.complete_above = min(left, self.complete_above)
+            if not (np.ptp(function.delays[function.gains != 0]) or np.ptp(function.decay)):
+                self._guesses = _lambert_roots(function, wanted)
+            elif self._guesses is None:
+                self._guesses = _chebyshev_roots(function, wanted)
+            self._add(self._guesses[: wanted + 4])
+            self._move_line(wanted)
 
     def _known(self, left: float) -> int:
         return int((self.roots.real > left).sum())
 
-    def _bracket(self, wanted: int) -> tuple[float, int]:
-        """A line with `wanted` roots to its right and few more, or the last that can be counted."""
+    def _move_line(self, wanted: int) -> None:
+        """Seek a line with `wanted` roots to its right and few more, and find them all."""
         function = self.function
-        low, step = -np.inf, function.unit
-        high, fewer = max(function.radius(0.0) - function.decay.min(), 0) + step, 0
+        low, step = -np.inf, 1.017 * function.unit
+        high = max(function.radius(0.0) - function.decay.min(), 0) + step
         left = self._cut(wanted, low, high) or (self.roots.real.min(initial=0) - step)
-        for _ in range(60):
-            try:
-                count, samples = count_right_of(function, left)
-                if samples is not None and count > self._known(left):
-                    self._add(_seeds(samples, 4 * wanted + 20))
-            except ContourFailure:
-                count = None
-            if count is not None and count < wanted:
-                high, fewer = left, count
-            elif count is not None and count <= max(self._known(left), wanted + 4):
-                return left, count
+        for _ in range(80):
+            left, count = self._count_near(left, low, wanted)
+            narrow = high - low < (0.1 if count is None else 1e-9) * function.unit
+            if count is not None and (count <= max(self._known(left), wanted + 4) or narrow):
+                self._scatter(left, count)
+                if count > self._known(left):
+                    self._hunt(left)
+                if count == self._known(left):
+                    self.complete_above = min(left, self.complete_above)
+                    if count >= wanted:
+                        return
+                # Roots that the count does not confirm lie where rounding hides the function.
+                low, high = (low, left) if self.complete_above <= left else (left, high)
             else:
                 low = left
-            if high - low < (1e-9 if count else 0.1) * function.unit:
-                return (left, count) if count and count >= wanted else (high, fewer)
+            if narrow:
+                return
             step *= 2
             left = self._cut(wanted, low, high) or max(high - step, 0.507 * low + 0.493 * high)
-        return high, fewer
+
+    def _count_near(self, left: float, low: float, wanted: int) -> tuple[float, int | None]:
+        """Count from a line at `left`, or beside it if a root is in the way. None if neither."""
+        room = min(self.function.unit, left - low)
+        for line in (left, left - 0.07 * room):
+            with contextlib.suppress(ContourFailure):
+                count, samples = count_right_of(self.function, line)
+                if samples is not None and count > self._known(line):
+                    self._add(_seeds(samples, 4 * wanted + 20))
+                return line, count
+        return left, None
 
     def _cut(self, wanted: int, low: float, high: float) -> float | None:
         """A line just left of the `wanted` rightmost known roots, if it lies in (low, high)."""
@@ -87,6 +104,14 @@ class RootSearch:
         first = np.argmax(gaps > 1e-3 * _RESOLUTION * (abs(parts) + self.function.unit))
         left = parts[first] - min(0.45 * gaps[first], 0.1 * self.function.unit)
         return float(left) if low < left < high else None
+
+    def _scatter(self, left: float, count: int) -> None:
+        """While many roots are missing, start from random places right of `left`."""
+        rng, height = np.random.default_rng(0), self.function.radius(left)
+        width = max(self.roots.real.max(initial=left) - left, 0.1 * self.function.unit)
+        known = -1
+        while known < (known := self._known(left)) < count - 2 * (count < 20):
+            self._add(left + rng.random((2 * count, 2)) @ [width, 1j * height])
 
     def _hunt(self, left: float) -> None:
         """Halve the cells right of `left` that hold more roots than are known in them."""
@@ -145,17 +170,28 @@ class RootSearch:
         np.maximum.at(radii, labels, abs(limits - centres[labels]) + sizes / 2)
         upper = centres.imag > -radii
         centres, radii = centres[upper], radii[upper]
-        self._limits = np.unique(limits[upper[labels]])
+        places = np.c_[labels, np.round(20 * (limits - limits[firsts][labels]) / sizes)]
+        distinct = np.sort(np.unique(places, return_index=True, axis=0)[1])
+        self._limits = limits[distinct[upper[labels[distinct]]]]
 
-        # Cauchy's integrals on a small circle give each group's number of roots, and their mean.
-        offsets = radii[:, None] * _CIRCLE
-        slopes = function.sample((centres[:, None] + offsets).ravel()).slope.reshape(offsets.shape)
-        number, moment = (offsets * slopes).mean(1), (offsets**2 * slopes).mean(1)
-        copies = np.where(abs(number - number.real.round()) < 0.2, number.real.round(), 0)
-        centres = np.where(copies > 1, centres + moment / number, centres)
-        centres = np.where(abs(centres.imag) < radii, centres.real, centres)
-        roots = np.repeat(centres, np.maximum(copies, 0).astype(int))
+        groups = list(zip(centres.tolist(), radii.tolist(), strict=True))
+        # A group that has hardly grown since it was weighed still holds the same roots.
+        new = [(z, r) for z, r in groups if not r < 1.2 * self._weighed.get(z, (0, []))[0]]
+        weighed = _roots_in_circles(function, *np.reshape(new, (-1, 2)).T)
+        self._weighed |= {z: (r, roots) for (z, r), roots in zip(new, weighed, strict=True)}
+        roots = np.array([root for z, _ in groups for root in self._weighed[z][1]], complex)
         self.roots = rightmost_first(np.r_[roots, roots[roots.imag != 0].conj(), self._blurred])
+
+
+def _roots_in_circles(function: Characteristic, centres: Numbers, radii: Numbers) -> list[list]:
+    """Cauchy's integrals give the number of roots in each small circle, and their mean."""
+    offsets = radii[:, None] * _CIRCLE
+    slopes = function.sample((centres[:, None] + offsets).ravel()).slope.reshape(offsets.shape)
+    number, moment = (offsets * slopes).mean(1), (offsets**2 * slopes).mean(1)
+    copies = np.where(abs(number - number.real.round()) < 0.2, number.real.round(), 0)
+    means = np.where(copies > 1, centres + moment / number, centres)
+    means = np.where(abs(means.imag) < abs(radii), means.real, means)
+    return [[mean] * int(count) for mean, count in zip(means, copies, strict=True)]
 
 
 def rightmost_first(roots: np.ndarray) -> Numbers:
@@ -186,10 +222,20 @@ def _seeds(samples: Samples, most: int) -> Numbers:
     return guesses[np.argsort(-guesses.real)[:most]]
 
 
+def _lambert_roots(function: Characteristic, wanted: int) -> Numbers:
+    """With one delay and one decay, each eigenvalue of the gains gives a chain of Lambert's W."""
+    delay, decay = function.longest, function.decay[0]
+    gains = np.linalg.eigvals(function.gains.sum(0)).astype(complex)
+    branches = 2j * np.pi * np.arange(wanted // 2 + 3)[:, None]
+    roots = scipy.special.wrightomega(np.log(gains * delay) + decay * delay + branches)
+    roots = rightmost_first(np.where(gains == 0, 0, roots).ravel() / delay - decay)
+    return roots[roots.imag > -function.axis_width]
+
+
 def _chebyshev_roots(function: Characteristic, wanted: int) -> Numbers:
     """The rightmost eigenvalues of the flow's generator, with the past kept at Chebyshev nodes."""
     size = function.size
-    degree = max(min(6 + 2 * wanted // size, 40, _LARGEST_MATRIX // size), 2)
+    degree = max(min(6 + 4 * wanted // size, 40, _LARGEST_MATRIX // size), 2)
     chebyshev = np.polynomial.chebyshev
     nodes = np.cos(np.pi * np.arange(degree + 1) / degree)
     to_series = np.linalg.inv(chebyshev.chebvander(nodes, degree))
@@ -200,4 +246,4 @@ def _chebyshev_roots(function: Characteristic, wanted: int) -> Numbers:
     generator[:size, :size] -= np.diag(function.decay)
     roots = rightmost_first(np.linalg.eigvals(generator))
     resolved = roots[(roots.imag >= 0) & (abs(roots) * function.longest < 2 * degree)]
-    return np.append(resolved[: wanted + 3], -function.decay.min())
+    return np.append(-function.decay.min(), resolved)

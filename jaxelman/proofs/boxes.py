@@ -35,7 +35,7 @@ class BoxCertificate:
         stable: It holds only one, and every history in it converges there, for all delays.
         decay_rate: At the network's delays, that convergence is in the end at least as fast as
             `exp(-decay_rate * t)`. Zero unless `stable`.
-        spectral_radius: An upper bound on that of `|W| L / decay` after shrinking. It must be below 1.
+        spectral_radius: Bounds that of `|W| L / decay` after shrinking, which must be below 1.
         limit_low: With `limit_high`, the shrunken box, which holds the box's equilibria.
         limit_high: See `limit_low`.
         reason: Why nothing could be proved, if the network itself is the cause.
@@ -137,7 +137,7 @@ def check_boxes(equations: Equations, boxes: Interval, shrinks: int = SHRINKS) -
 
 
 def decay_rates(equations: Equations, lipschitz: Points) -> Float[np.ndarray, "*batch"]:
-    """The greatest rate at which the gains with these Lipschitz constants pass the M-matrix test."""
+    """The greatest rate at which these Lipschitz constants pass the M-matrix test."""
     return greatest_rate(
         lambda rate: m_matrix_test(equations.gains(lipschitz, rate))[0],
         np.full(lipschitz.shape[:-1], equations.decay.min()),
@@ -207,7 +207,7 @@ def _close(equations: Equations, boxes: Interval) -> Interval:
     """Enlarge each box until it holds its image, if a few rounds do it."""
     for _ in range(20):
         image = equations.image(boxes)
-        open_ = ~image.within(boxes).all(-1, keepdims=True)
+        open_ = ~np.all(image.within(boxes), axis=-1, keepdims=True)
         if not open_.any():
             break
         boxes = Interval.where(open_, boxes | image.widened(0.01 * image.radius), boxes)
@@ -216,7 +216,7 @@ def _close(equations: Equations, boxes: Interval) -> Interval:
 
 def _judge(equations: Equations, boxes: Interval, shrinks: int) -> tuple[Any, Any, Interval]:
     continuous = equations.activations.slopes(boxes).magnitude < np.inf
-    invariant = (equations.image(boxes).within(boxes) & continuous).all(-1)
+    invariant = np.all(equations.image(boxes).within(boxes) & continuous, axis=-1)
     limits = boxes.copy()
     limits[invariant] = shrink(equations, boxes[invariant], shrinks)
     stable = invariant.copy()

@@ -47,7 +47,8 @@ def _factor(core: Core, signed: bool) -> Array:
     convert = functools.partial(jnp.asarray, dtype=core.feedback.F.dtype)
     if not slopes.magnitude.max() < jnp.inf:
         return convert(jnp.inf)
-    factor = _spectral_radius(core.feedback.comparison(convert(slopes.magnitude)))
+    matrix = core.feedback.comparison(convert(slopes.magnitude))
+    factor = _spectral_radius(jnp.where(matrix == 0, 0, matrix))  # |w| is flat at its kink
     if not signed:
         return factor
     loop = loop_matrix(core.feedback, slopes, convert, jnp.concatenate)
@@ -70,7 +71,12 @@ def _spectral_radius(matrix: Float[Array, "n n"]) -> Float[Array, ""]:
         squares = jnp.square(power).sum()
         norm = jnp.sqrt(jnp.where(squares <= floor**3, 1, squares))
         power = jnp.where(squares <= floor**3, 0, power / norm)
-        return power @ power, jnp.where(squares <= floor**3, -jnp.inf, weight * jnp.log(norm))
+        squared = power @ power
+        # A zero that outlasts n steps has no path. Filling it can have an infinite derivative.
+        squared = jnp.where((squared == 0) & (weight * len(matrix) <= 2), 0, squared)
+        return squared, jnp.where(squares <= floor**3, -jnp.inf, weight * jnp.log(norm))
 
     weights = 0.5 ** jnp.arange(_SQUARINGS, dtype=matrix.dtype)
-    return jnp.exp(jax.lax.scan(square, matrix, weights)[1].sum())
+    radius = jnp.exp(jax.lax.scan(square, matrix, weights)[1].sum())
+    mean = abs(jnp.trace(matrix)) / len(matrix)  # a floor, for a diagonal that underflows even so
+    return jnp.where(radius < mean, mean, radius)

@@ -1,4 +1,4 @@
-"""What holds for a delayed network: how many equilibria it has, and which attract for all delays."""
+"""How many equilibria a delayed network has, and which of them attract for all delays."""
 
 import dataclasses
 
@@ -30,7 +30,8 @@ class DelayedCertificate:
         stable_equilibria: At least this many are exponentially stable for all delays.
         complete: There are no more equilibria than that.
         unique: There is one equilibrium, and every history converges to it, for all delays.
-        boxes: For each stable equilibrium, up to 1,024 of them, a box of histories that it attracts.
+        boxes: For each stable equilibrium, a box of histories that it attracts. At most 1,024 are
+            listed, and fewer beyond 26 neurons.
         conditions: For a MAM, the paper's hypotheses H1 to H4.
         paper: For a MAM that meets H1, what the paper's method gives by itself.
         reason: Why the count is not proved complete.
@@ -63,22 +64,23 @@ class DelayedCertificate:
             f"{self.stable_equilibria} proved stable for all delays"
         )
         claims = {"one attracts everything": verdict(True) * self.unique, "reason": self.reason}
-        stable = {
-            f"stable at ({numbers(point[:6])}{', ...' * (len(point) > 6)})": f"rate {at_least(rate)}"
+        rows = [
+            f"({numbers(point[:6])}{', ...' * (len(point) > 6)}), at rate {at_least(rate)}"
             for point, rate in zip(self.boxes.points, self.decay_rate[:_ROWS_SHOWN], strict=False)
-        }
-        if self.stable_equilibria > len(stable):
-            stable[f"and {self.stable_equilibria - len(stable)} more"] = " "
+        ]
+        if self.stable_equilibria > len(rows):
+            rows.append(f"and {self.stable_equilibria - len(rows)} more")
+        stable = {"stable": "\n".join(rows)}
         return report(title, claims, stable, self.conditions, self._paper_rows())
 
-    def _paper_rows(self) -> dict[str, object]:
+    def _paper_rows(self) -> dict[str, str]:
         if (paper := self.paper) is None:
             return {}
         rate = f", at rate {at_least(paper.rate)}" * (paper.stable_equilibria > 0)
         return {
             "by the paper": f"{paper}{rate}",
             "delta": numbers(paper.delta[:12]) + ", ..." * (len(paper.delta) > 12),
-        } | {f"pair {pair.neurons}": pair for pair in paper.pairs[:_ROWS_SHOWN]}
+        } | {f"pair {pair.neurons}": str(pair) for pair in paper.pairs[:_ROWS_SHOWN]}
 
 
 def certify_delayed(network: AbstractDelayedNetwork) -> DelayedCertificate:

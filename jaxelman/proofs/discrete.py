@@ -191,8 +191,6 @@ def _transients(
     """Rows `(c, rate)`, from a comparison matrix in which a signed core is one entry: its norm."""
     if comparison is None or not factor < 1:
         return np.zeros((0, 2))
-    if not comparison.size:
-        return np.array([[1.0, 1e-300]])
     coupling, alone = comparison.copy(), np.ones(len(comparison), bool)
     gathers, scatters, own_factors = [], [], []
     for core, loop, metric in zip(cores, loops, metrics, strict=True):

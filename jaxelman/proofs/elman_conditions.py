@@ -52,7 +52,7 @@ def loop_conditions(cores: list[Core], function: str, gains_name: str) -> list[C
         notes = reason, *[f"{function} has no known Lipschitz constant"] * 2
         return [Condition(s, False, note=note) for s, note in zip(statements, notes, strict=True)]
 
-    gains = scipy.linalg.block_diag(np.zeros((0, 0)), *map(_gains, cores, constants))
+    gains = np.asarray(scipy.linalg.block_diag(np.zeros((0, 0)), *map(_gains, cores, constants)))
     columns, radius = down(1 - above(gains.sum(0), len(gains))), spectral_radius_bound(gains)
     holds = bool(m_matrix_test(gains)[0])
     matrix = np.eye(len(gains)) - gains

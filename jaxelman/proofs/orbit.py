@@ -100,13 +100,11 @@ def certify_orbit(
 def _certify(form: StepForm, inputs: Interval, hint: np.ndarray) -> OrbitCertificate:
     period, size = hint.shape
     if (entries := period * max(size, len(form.bias)) ** 2) > MAX_ENTRIES:
-        raise ValueError(f"the orbit's Jacobians have {entries} entries, but {MAX_ENTRIES} is most")
+        raise ValueError(f"the orbit's Jacobians have {entries} entries, over {MAX_ENTRIES}")
     if reason := form.obstacle("slope_range", "value_range"):
         return OrbitCertificate(period, reason=reason)
     if not np.isfinite(hint).all():
         return OrbitCertificate(period, reason="the given states are not finite")
-    if not size:
-        return OrbitCertificate(period, True, 0.0, True, np.inf, 0.0, 0.0)
 
     states = _polish(form, inputs, hint)
     offsets = length_above((Interval.of(states) - hint).magnitude)
@@ -175,8 +173,8 @@ def _best_tube(cycle: Linearisation, form: StepForm, rate: float) -> Tube | None
 def _enclosing_radius(form: StepForm, cycle: Linearisation) -> float:
     """A distance within which a true orbit lies, by Newton's map on the whole cycle, or infinity.
 
-    If `|residuals| + deviation * radius < least * radius`, then `d -> L⁻¹ (residuals + (J(d) - J) d)`
-    contracts the ball of that radius into itself.
+    If `|residuals| + deviation * radius < least * radius`, then the map from d to
+    `L⁻¹ (residuals + (J(d) - J) d)` contracts the ball of that radius into itself.
     """
     equations = Cycle(cycle.feedback.F.centre)
     least = equations.least_singular_value()

@@ -63,7 +63,9 @@ class Pair:
             cause = "no witnesses" if self.gains.prod() > 0 else "the weights do not share a sign"
             return ", ".join(curves) + f"; {cause}"
         outer = (" × ".join(f"[{a:.4f}, {b:.4f}]" for a, b in box) for box in self.boxes[::2])
-        return ", ".join(curves) + "; invariant " + " and ".join(outer)
+        points = (f"({x:.4f}, {y:.4f})" for x, y in self.witnesses)
+        lines = ", ".join(curves), "witnesses " + " and ".join(points)
+        return "\n".join([*lines, "invariant " + " and ".join(outer)])
 
 
 class _Band(NamedTuple):
@@ -96,12 +98,13 @@ def bounds_delta(equations: Equations) -> np.ndarray:
 
 
 def examine_pair(equations: Equations, neurons: tuple[int, int], delta: np.ndarray) -> Pair:
-    H, G = _band(equations, *neurons, delta), _band(equations, *neurons[::-1], delta)
+    first, second = neurons
+    H, G = _band(equations, first, second, delta), _band(equations, second, first, delta)
     x_reach, y_reach = 1.05 * delta[list(neurons)] + 1e-6
     gains = np.array([H.gain.centre, G.gain.centre])
 
     def inward(x: np.ndarray) -> np.ndarray:
-        """Positive in row 0 where the loop through y must lower x, and in row 1 where it must raise x."""
+        """Row 0 is positive where the loop through y must lower x, and row 1 where raise it."""
         image = G(H(x))
         return np.array([x - image.high, image.low - x])
 
@@ -152,7 +155,7 @@ def _best_places(inward: Callable, reach: float) -> np.ndarray:
     for row, index in enumerate((lowers[:second].argmax(), second)):
         grid = x
         for _ in range(2):
-            grid = np.linspace(*grid.take([index - 1, index + 1], mode="clip"), _GRID)
+            grid = np.linspace(grid[max(index - 1, 0)], grid[min(index + 1, len(grid) - 1)], _GRID)
             index = inward(grid)[row].argmax()
         places.append(grid[index])
     return np.array(places)
@@ -191,7 +194,7 @@ def _crossings(H: _Band, inward: Callable, limits: np.ndarray, sign: float) -> n
 
 
 def _invariant_box(H: _Band, G: _Band, ends: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """Move the ends in x outward, but not past `limits`, until the bands map the box into itself."""
+    """Move the ends in x outward, within `limits`, until the bands map the box into itself."""
     spare = (1 + abs(limits).max()) * np.append(np.geomspace(1e-14, 1, 15), 4)
     x = Interval.around(ends.mean(), np.ptp(ends) / 2 + spare) & Interval(*limits)
     y = H(x)

@@ -40,7 +40,12 @@ class Condition:
         else:
             shown = "margin" + "s" * (len(margins) > 1) + " " + numbers(margins)
         details = [self.statement, shown if len(margins) else "", self.note]
-        return f"{verdict(self.holds):12}" + "; ".join(filter(None, details))
+        lines = [f"{verdict(self.holds):12}" + "; ".join(filter(None, details))]
+        if self.matrix is not None and self.inverse is not None and 0 < len(self.matrix) <= 4:
+            for index, rows in enumerate(zip(self.matrix, self.inverse, strict=True)):
+                left, right = ("".join(f"{x:z9.4f}" for x in row) for row in rows)
+                lines.append(f"{'':12}{left}  {'' if index else 'has inverse':11}{right}")
+        return "\n".join(lines)
 
 
 def verdict(proved: bool) -> str:
@@ -73,5 +78,10 @@ def report(title: str, *sections: Mapping[str, object]) -> str:
     for section in sections:
         rows = {label: str(text) for label, text in section.items() if str(text)}
         width = max(map(len, rows), default=0) + 2
-        blocks.append("\n".join(f"  {label:{width}}{text}" for label, text in rows.items()))
+        lines = (
+            f"  {'' if index else label:{width}}{line}".rstrip()
+            for label, text in rows.items()
+            for index, line in enumerate(text.split("\n"))
+        )
+        blocks.append("\n".join(lines))
     return (title + "\n" + "\n\n".join(filter(None, blocks))).rstrip()

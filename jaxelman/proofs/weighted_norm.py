@@ -96,7 +96,7 @@ def _linear_candidates(loop: np.ndarray, states: int) -> Any:
     """A linear loop contracts at its spectral radius, in the norm of a Lyapunov equation."""
     radius = abs(np.linalg.eigvals(loop)).max()
     room = 1 - radius if radius < 1 else radius
-    triangle, basis = scipy.linalg.schur(loop, "complex")
+    triangle, basis, *_ = scipy.linalg.schur(loop, "complex")
     for slack in (1e-7, 1e-5, 1e-3, 1e-2, 0.1, 0.5):
         power, form = triangle / (radius + slack * room / 2), np.eye(states, dtype=complex)
         for _ in range(8 - int(np.log2(slack * room))):  # sums the series by doubling
