@@ -67,13 +67,14 @@ def judge(
 def _least_for_room(system: System, ring: Ring, now: Array) -> Array:
     """The shortest step that keeps the ring from overwriting what is still needed.
 
-    Half of the ring may be spent freely. The other half must then span the longest delay. So a
-    lane that wants tiny steps fails alone, and takes no other with it.
+    Most of the ring may be spent freely. The reserve must then span the longest delay. So a lane
+    that wants tiny steps fails alone, and takes no other with it.
     """
-    half = len(ring.starts) // 2 - 2
+    reserve = len(ring.starts) // 8
+    free = len(ring.starts) - reserve - 3
     reach = jnp.where(system.reach > 0, system.reach, system.reach.max()).min()
-    crowded = (ring.count > half) & (now - ring.start(jnp.int32(half)) < reach)
-    return jax.lax.stop_gradient(jnp.where(crowded, reach / half, 0))
+    crowded = (ring.count > free) & (now - ring.start(jnp.int32(free)) < reach)
+    return jax.lax.stop_gradient(jnp.where(crowded, reach / reserve, 0))
 
 
 def _allowance(settings: Settings, now: Array) -> Array:

@@ -20,6 +20,10 @@ class Corrections(NamedTuple):
     values: Float[Array, "rows n lanes"]
 
 
+def has_no_outputs(ts: Array, t0: Array, t1: Array) -> Bool[Array, ""]:
+    return ts[jnp.searchsorted(ts, t0, method="scan_unrolled")] > t1
+
+
 def correct_outputs(
     missing: Callable[[Array], Array], ts: Array, t0: Array, t1: Array, wanted: Array, like: Array
 ) -> tuple[Corrections, Bool[Array, ""]]:

@@ -19,7 +19,7 @@ from . import collocation
 from .collocation import DEGREE, interpolate, largest, mix, node_times, roughness
 from .control import Settings, Verdict, shortest_step
 from .failures import Progress, judge
-from .outputs import Corrections, Polynomial, correct_outputs
+from .outputs import Corrections, Polynomial, correct_outputs, has_no_outputs
 from .past import Ring
 from .system import System, fire
 
@@ -138,11 +138,16 @@ class Step(NamedTuple):
         effect = self.width / (DEGREE + self.width * abs(self.system.decay))
         return jnp.where(self.t0 < 0, 0, roughness(inputs) * effect)
 
-    def excuse_kinks(self, nodes: Nodes, error: Array) -> tuple[Array, Corrections]:
-        """Restore at the outputs the kinks that the polynomial smooths over.
+    def lasting(self, error: Float[Array, "n lanes"]) -> Float[Array, "n lanes"]:
+        """The part of the polynomial's error that reaches the next step."""
+        return error * jnp.minimum(
+            self.width * (abs(self.system.decay) + self.system.influence) / 2, 1
+        )
+
+    def restore_kinks(self, nodes: Nodes, wanted: Array) -> tuple[Corrections, Bool[Array, ""]]:
+        """Find at the outputs the kinks that the polynomial smooths over, if there is room.
 
         They all come from the integral of the synaptic input, which is known between the nodes too.
-        What is left of the error is then only the part that outlasts the step.
         """
         system, width = self.system, self.width
         present = nodes.f[0] - system.baseline
@@ -158,11 +163,7 @@ class Step(NamedTuple):
             )
             return share * (exact[0] - interpolate(nodes.received, (time - self.t0) / width))
 
-        lasting = error * jnp.minimum(width * (abs(system.decay) + system.influence) / 2, 1)
-        wanted = (error.max() > 2) & (lasting.max() <= 1)
-        ts = self.settings.ts
-        corrections, complete = correct_outputs(missing, ts, self.t0, self.t1, wanted, self.y0)
-        return jnp.where(complete, lasting, error), corrections
+        return correct_outputs(missing, self.settings.ts, self.t0, self.t1, wanted, self.y0)
 
 
 class Collocation(diffrax.AbstractSolver):
@@ -170,14 +171,16 @@ class Collocation(diffrax.AbstractSolver):
 
     Attributes:
         settings: The tolerances and limits.
+        differentiated: Whether the run is for a derivative.
         reversible: Whether the step must allow reverse-mode differentiation.
-        excuses_kinks: Whether to step over kinks, where there are too many to resolve.
+        excuses_kinks: Whether to step over the kinks that no output shows, as there are too many.
     """
 
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar = Polynomial
 
     settings: Settings
+    differentiated: bool = eqx.field(static=True)
     reversible: bool = eqx.field(static=True)
     excuses_kinks: bool = eqx.field(static=True)
 
@@ -225,7 +228,13 @@ class Collocation(diffrax.AbstractSolver):
         allowed = step.allowed(nodes.x, nodes.received)
         error, corrections = roughness(nodes.x) / allowed, None
         if self.excuses_kinks:
-            error, corrections = step.excuse_kinks(nodes, error)
+            lasting = step.lasting(error)
+            if self.differentiated:
+                unseen = has_no_outputs(self.settings.ts, step.t0, step.t1)
+            else:
+                wanted = (error.max() > 0.5) & (lasting.max() <= 1)
+                corrections, unseen = step.restore_kinks(nodes, wanted)
+            error = jnp.where(unseen, lasting, error)
         if inputs is not None:
             error += step.input_error(inputs) / allowed
         error = jnp.maximum(error, step.sending_error(nodes.f))

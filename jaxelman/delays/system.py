@@ -56,9 +56,8 @@ class Links(eqx.Module):
         return cls(*(array.swapaxes(0, 1) for array in arrays), all_at_once)
 
     @property
-    def delay_count(self) -> int:
-        """How many delays each member has, those of absent links included."""
-        return self.delays.shape[0] * self.delays.shape[1]
+    def share_a_delay(self) -> bool:
+        return self.delays.shape[:2] == (1, 1)
 
     def offsets(self, times: Float[Array, " nodes"]) -> Float[Array, "#senders nodes #n #lanes"]:
         """When the signals that arrive at `times` were sent."""
@@ -96,7 +95,7 @@ class Links(eqx.Module):
         """Weigh and add up `sent(neuron, *per_link)` over the senders."""
         senders, size, _ = self.weights.shape
         neurons = (jnp.arange(senders, dtype=jnp.int32) % size).reshape(-1, 1, 1, 1)
-        if self.delays.shape[:2] == (1, 1) or self.all_at_once:
+        if self.share_a_delay or self.all_at_once:
             return self._weigh(sent(neurons, *per_link))
         return _sum_over(lambda w, *link: w * sent(*link), self.weights, neurons, *per_link)
 

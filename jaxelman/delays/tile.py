@@ -19,8 +19,8 @@ from .past import Past, Ring
 from .solver import Collocation
 from .system import Links, System, fire
 
-_CHECKPOINTS = 48
-_CHECKPOINT_BYTES = 2**28
+_CHECKPOINTS = 12, 48  # at least, at most
+_CHECKPOINT_BYTES = 2**24
 
 
 class Mode(NamedTuple):
@@ -44,7 +44,7 @@ class Mode(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a solve returns. A tile's arrays end in an axis of lanes, and a batch's start with it."""
+    """A solve's answer. A tile's arrays end in its lanes, and a batch's start with its axes."""
 
     ys: Float[Array, "..."]
     past: Past | None
@@ -106,7 +106,9 @@ def solve_tile(
         ring = Ring.restore(mode.capacity, history, len(active))
     else:
         ring = Ring.empty(mode.capacity, start, state)
-    stops = breakpoints(settings.switch_times, links if use_echoes else None)
+    stops = breakpoints(
+        settings.switch_times, links if use_echoes and settings.step is None else None
+    )
     progress = Progress(ring, code, jnp.zeros_like(code))
     solution: Any = _integrate(mode, system, Controller(settings, stops), start, state, progress)
 
@@ -135,13 +137,12 @@ def _integrate(
     progress: Progress,
 ) -> diffrax.Solution:
     settings = controller.settings
-    checkpoints = int(np.clip(_CHECKPOINT_BYTES // progress.ring.pieces.nbytes, 6, _CHECKPOINTS))
-    # A derivative in a delay is rougher than the state, and needs the kinks resolved.
-    excuses_kinks = mode.moving is None and system.links.delay_count > FEW_DELAYS
+    checkpoints = int(np.clip(_CHECKPOINT_BYTES // progress.ring.pieces.nbytes, *_CHECKPOINTS))
+    excuses_kinks = system.links.delays.size > FEW_DELAYS and not system.links.share_a_delay
     adjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints)
     return diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, y, args: y),  # the solver reads the equations from `args`
-        Collocation(settings, mode.reversible, excuses_kinks),
+        Collocation(settings, mode.moving is not None, mode.reversible, excuses_kinks),
         t0=start,
         t1=jnp.full_like(start, jnp.inf),  # the controller ends the run
         dt0=None,

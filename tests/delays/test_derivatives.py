@@ -1,0 +1,102 @@
+import equinox as eqx
+import jax
+import jax.flatten_util
+import jax.numpy as jnp
+import numpy as np
+from scipy.linalg import expm
+
+import jaxelman as je
+
+W = np.array([[0, 2], [-1.5, 0]])
+HISTORY = np.array([0.5, -0.3])
+
+
+def oscillator(p=0.7, q=1.1):
+    return je.DelayedNetwork.from_weights(W, [[0.3, p], [q, 0]])
+
+
+def chain(delay):
+    return je.DelayedNetwork.from_weights([[0, 0], [1, 0]], delay, activation="identity")
+
+
+def at_ten(network, history):
+    return je.simulate(network, history, [10], 1e-8, 1e-8).ys[0]
+
+
+forward, reverse = jax.jacfwd(at_ten, (0, 1)), jax.jacrev(at_ten, (0, 1))
+
+
+def test_both_modes_match_finite_differences_in_every_argument():
+    point = oscillator(), jnp.array(HISTORY)
+    flat, rebuild = jax.flatten_util.ravel_pytree(point)
+    for mode in (forward, reverse):
+        jacobian = mode(*point)
+        np.testing.assert_allclose(jacobian[0].delays[:, 0, 1], [-3.2994, -1.3247], atol=1e-4)
+        columns = np.hstack([leaf.reshape(2, -1) for leaf in jax.tree.leaves(jacobian)])
+        for index, nudge in enumerate(1e-4 * np.eye(len(flat))):
+            if flat[index] == 0 and index == 7:  # the delay of an absent link
+                assert not columns[:, index].any()
+                continue
+            difference = at_ten(*rebuild(flat + nudge)) - at_ten(*rebuild(flat - nudge))
+            np.testing.assert_allclose(columns[:, index], difference / 2e-4, atol=2e-5)
+
+
+def test_derivatives_are_accurate_at_an_equilibrium():
+    """The state alone would allow one huge step."""
+    network = je.DelayedNetwork.from_weights(W, np.zeros((2, 2)), decay=0.1)
+    _, in_history = reverse(network, jnp.zeros(2))
+    np.testing.assert_allclose(in_history, expm(10 * (W - 0.1 * np.eye(2))), atol=1e-6)
+
+
+def test_a_delay_on_the_step_grid():
+    def state(p):
+        return je.simulate(oscillator(p), HISTORY, [10], step=0.1).ys[0]
+
+    np.testing.assert_allclose(jax.jvp(state, (0.7,), (1.0,))[1], [-3.2994, -1.3247], atol=1e-4)
+
+
+def test_derivative_in_a_delay_with_and_without_a_jump():
+    def second(delay):
+        return je.simulate(chain(delay), [[1, 0], [0, 0]], [2], initial_state=[1, 0]).ys[:, 0, 1]
+
+    _, slopes = jax.jvp(second, (0.73,), (1.0,))
+    np.testing.assert_allclose(slopes, [0.3566561597, 0.0758245379], atol=1e-6)
+
+
+def test_derivatives_reach_what_functions_close_over():
+    def second(values):
+        amplitude, switch, level, end = values
+        run = je.simulate(
+            chain(3.0),
+            lambda t: level * jnp.array([1, 0]),
+            end[None],
+            inputs=lambda t: (t < switch) * (1 + amplitude * jnp.sin(20 * t)),
+            switch_times=switch[None],
+        )
+        return run.ys[0, 1]
+
+    def exact(values):
+        amplitude, switch, level, end = values
+        wave = ((jnp.exp((1 + 20j) * switch) - 1) / (1 + 20j)).imag
+        return level + jnp.exp(-end) * (jnp.exp(switch) - 1 + amplitude * wave - level)
+
+    values = jnp.array([0.0, 0.8, 0.4, 2.0])
+    np.testing.assert_allclose(jax.jacfwd(second)(values), jax.grad(exact)(values), atol=1e-6)
+
+
+def test_a_failed_member_does_not_spoil_the_gradient_under_jit():
+    def loss(network, delays):
+        network = eqx.tree_at(lambda net: net.delays, network, delays[:, None, None])
+        return je.simulate(network, [1, 0], [2], fill=0.0, capacity=128).ys[:, 0, 1].sum()
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(chain(1.0), jnp.array([0.73, -1, jnp.nan]))
+    np.testing.assert_allclose([value, gradient.W[1, 0]], 0.5021524982, atol=1e-7)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+
+def test_derivatives_pass_through_a_continued_run():
+    def state(p):
+        first = je.simulate(oscillator(p), HISTORY, [4.3], resumable=True)
+        return je.simulate(oscillator(p), first, [10], resumable=False).ys[0]
+
+    np.testing.assert_allclose(jax.jvp(state, (0.7,), (1.0,))[1], [-3.2994, -1.3247], atol=1e-4)

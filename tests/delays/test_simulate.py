@@ -1,0 +1,277 @@
+"""Compilation takes most of the time here, so tests share the shapes of their arguments."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxelman as je
+
+HISTORY = np.array([0.5, -0.3])
+AT_TEN = [-0.7104313128, 0.5995695799]
+
+
+def oscillator(p=0.7, q=1.1, absent=0.0):
+    return je.DelayedNetwork.from_weights([[0, 2], [-1.5, 0]], [[absent, p], [q, absent]])
+
+
+def linear(W, delay, decay=1.0):
+    return je.DelayedNetwork.from_weights(W, np.full((2, 2), delay), decay, activation="identity")
+
+
+def chain(delay=0.73, weight=1.0, decay=1.0):
+    return linear([[0, 0], [weight, 0]], delay, decay)
+
+
+def end(*arguments, **options):
+    return np.asarray(je.simulate(*arguments, **options).ys[..., -1, :])
+
+
+def assert_close(actual, desired, error):
+    np.testing.assert_allclose(actual, desired, rtol=0, atol=error)
+
+
+def runge_kutta(network, history, steps, h=1e-3):
+    """An independent solver: classical Runge-Kutta, with cubic Hermite interpolation of the past."""
+    W, delays, decay, bias = map(np.asarray, jax.tree.leaves(network))
+    x, slope = np.zeros((2, steps + 2, len(W)))
+    x[0], sender = history, np.arange(len(W))
+
+    def drive(position):
+        k, s = np.divmod(np.maximum(position - delays / h, 0), 1)
+        a, b = (k.astype(int), sender), (k.astype(int) + 1, sender)
+        past = (1 - s) ** 2 * ((1 + 2 * s) * x[a] + s * h * slope[a])
+        past += s**2 * ((3 - 2 * s) * x[b] - (1 - s) * h * slope[b])
+        return (W * np.tanh(past)).sum(1) + bias
+
+    last = drive(0)
+    for k in range(steps):
+        slope[k] = last - decay * x[k]
+        middle, last = drive(k + 0.5), drive(k + 1)
+        second = middle - decay * (x[k] + h / 2 * slope[k])
+        third = middle - decay * (x[k] + h / 2 * second)
+        x[k + 1] = x[k] + h / 6 * (
+            slope[k] + 2 * (second + third) + last - decay * (x[k] + h * third)
+        )
+    return x[:-1]
+
+
+def random_network(seed, size=25):
+    rng = np.random.default_rng(seed)
+    W = rng.normal(size=(size, size)) * 1.5 / size**0.5 * (1 - np.eye(size))
+    delays, decay = rng.uniform(0.02, 2, W.shape), rng.uniform(0, 3, size)
+    network = je.DelayedNetwork.from_weights(W, delays, decay, rng.normal(size=size) / 3)
+    return network, rng.uniform(-1, 1, size)
+
+
+@pytest.mark.parametrize("tolerance", 10.0 ** -np.arange(4, 10))
+def test_error_follows_the_tolerance(tolerance):
+    assert_close(end(oscillator(), HISTORY, [10], tolerance, tolerance), AT_TEN, tolerance)
+
+
+def test_output_grid_does_not_change_the_answer():
+    ts = np.linspace(0, 10, 2001)
+    ys = je.simulate(oscillator(), HISTORY, ts).ys
+    assert_close(ys[-1], end(oscillator(), HISTORY, [10]), 1e-13)
+    assert_close(ys, runge_kutta(oscillator(), HISTORY, 4000, 0.0025)[::2], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("delays", "expected"),
+    [
+        ((0, 0), [0.0260165287, 0.0134714151]),
+        ((1e-12, 0), [0.0260165287, 0.0134714151]),
+        ((0.01, 0.02), [0.0310181926, 0.0138950357]),
+    ],
+)
+def test_zero_and_tiny_delays(delays, expected):
+    run = je.simulate(oscillator(*delays), HISTORY, [3])
+    assert_close(run.ys[0], expected, 1e-7)
+    assert run.steps < 60
+
+
+@pytest.mark.parametrize("absent", [1e-9, 1e6])
+def test_absent_synapses_do_not_constrain_the_step(absent):
+    plain, other = (je.simulate(oscillator(absent=delay), HISTORY, [10]) for delay in (0, absent))
+    assert_close(other.ys, plain.ys, 1e-14)
+    assert other.steps == plain.steps
+
+
+def test_a_run_of_no_length_returns_the_history():
+    assert_close(end(oscillator(), HISTORY, [0]), HISTORY, 1e-15)
+
+
+def test_buffer_is_read_at_the_right_step():
+    assert_close(end(chain(), [1, 0], [2])[1], 0.5021524982, 1e-8)
+
+
+@pytest.mark.parametrize("rate", [1e2, 1e4, 1e8])
+def test_stiff_decay_takes_few_steps(rate):
+    run = je.simulate(chain(weight=rate, decay=[1, rate]), [1, 0], [5])
+    assert_close(run.ys[0, 1], rate / (rate - 1) * np.exp(0.73 - 5), 1e-7)
+    assert run.steps < 150
+
+
+def test_zero_decay():
+    """x' = -x(t - 1) is a polynomial on each unit interval."""
+    assert_close(end(linear(-np.eye(2), 1, decay=0), [1, 2], [3]), [-1 / 6, -1 / 3], 1e-10)
+
+
+def test_a_delay_longer_than_the_run():
+    assert_close(end(chain(1e6), [1, 0], [300]), [0, 1], 1e-7)
+
+
+def test_the_buffer_grows_for_a_long_delay():
+    """A fast rotation, heard 200 time units later, needs over a thousand steps of buffer."""
+    links = [(0, 1, 3, 0), (1, 0, -3, 0), (0, 2, 1, 100), (0, 2, 1, 200)]
+    network = je.DelayedNetwork.from_synapses(links, decay=[0, 0, 1], activation="identity")
+    phases = 3 * (230 - np.array([100, 200]))
+    heard = ((np.cos(phases) + 3 * np.sin(phases)) / 10).sum()
+    assert_close(end(network, [1, 0, 0], [230]), [np.cos(690), np.sin(690), heard], 1e-5)
+
+
+def test_memory_does_not_grow_with_the_run():
+    @jax.jit
+    def run(time):
+        return je.simulate(oscillator(), HISTORY, time[None], 1e-3, 1e-3, capacity=32)
+
+    compiled = run.lower(1e2).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**5
+    assert compiled(1e2).success and compiled(1e5).success and compiled(1e5).steps > 50_000
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_networks_agree_with_an_independent_solver(seed):
+    network, history = random_network(seed)
+    expected = runge_kutta(network, history, 4000)[::100]
+    assert_close(je.simulate(network, history, np.linspace(0, 4, 41)).ys, expected, 5e-6)
+
+
+def test_six_hundred_delays_cost_about_as_many_steps_as_one():
+    network, history = random_network(0)
+    shared = je.DelayedNetwork.from_weights(network.W, 1.0, network.decay, network.bias)
+    ts = np.linspace(0, 20, 41)
+    many, one = (je.simulate(net, history, ts) for net in (network, shared))
+    assert many.steps < 2 * one.steps
+    assert_close(one.ys[:9], runge_kutta(shared, history, 2000, 0.002)[::250], 1e-6)
+
+
+def test_a_jump_at_zero_through_many_delays():
+    rng = np.random.default_rng(0)
+    W, delays, ts = np.zeros((24, 24)), rng.uniform(0.1, 2, (24, 24)), np.linspace(0, 3, 41)
+    W[12:, :12] = rng.normal(size=(12, 12)) / 3
+    network = je.DelayedNetwork.from_weights(W, delays, activation="identity")
+    run = je.simulate(network, 0, ts, initial_state=np.arange(24) < 12, capacity=2048)
+    since = np.maximum(ts[:, None, None] - delays, 0)
+    assert_close(run.ys[:, 12:], (W * since * np.exp(-since)).sum(2)[:, 12:], 1e-5)
+
+
+def test_history_functions():
+    def second(history):
+        return end(chain(2.0), history, [1.5])[..., 1]
+
+    def wave(rate):
+        return lambda t: jnp.cos(rate * t) * jnp.array([1, 0])
+
+    for rate in (1.0, 9.0):
+        exact = (np.exp(-2j * rate) * (np.exp(1.5j * rate) - np.exp(-1.5)) / (1 + 1j * rate)).real
+        assert_close(second(wave(rate)), exact, 1e-7)
+    steps = lambda t: (t > np.array([[-1.2], [-0.7]])) * np.array([1.0, 0])  # noqa: E731
+    assert_close(second(steps), 1 - np.exp([-0.7, -0.2]), 1e-6)
+
+
+def test_a_continued_run_equals_one_run():
+    run = HISTORY
+    for piece in range(1, 21):
+        run = je.simulate(oscillator(), run, [piece / 2], 1e-8, 1e-8, resumable=True)
+    assert_close(run.ys[0], AT_TEN, 1e-8)
+    with pytest.raises(ValueError, match="where the run ended"):
+        je.simulate(oscillator(), run, [9])
+    run = je.simulate(oscillator(), run, [300])
+    with pytest.warns(je.NumericalWarning, match="capacity_exceeded"):
+        je.simulate(oscillator(290), run, [301], capacity=256)  # it needs what was forgotten
+
+
+def test_every_switch_acts():
+    """The third neuron adds up the input, and the first must turn at each switch."""
+    links = [(1, 0, 2, 0.1), (0, 1, -1.5, 0.3)]
+    network = je.DelayedNetwork.from_synapses(links, size=3, decay=[1, 1, 0])
+    ts = 0.3 * np.arange(1001)
+    run = je.simulate(network, [0.5, -0.3, 0], ts, inputs=lambda t: (t // 0.3) % 2, switch_times=ts)
+    assert_close(run.ys[:, 2], 0.3 * (np.arange(1001) // 2), 1e-10)
+    assert (np.diff(np.sign(np.diff(run.ys[100:, 0]))) != 0).all()
+
+
+def test_inputs_as_held_values_and_as_unstated_jumps():
+    pulse = np.array([[0, 0], [0, 2], [0, 0]])
+    exact = 2 * (np.exp(-0.5) - np.exp(-1.3))
+    held = end(chain(), 0, [2], inputs=np.stack([pulse, -pulse]), switch_times=[0.7, 1.5])
+    assert_close(held[:, 1], [exact, -exact], 1e-8)
+    unstated = end(chain(), 0, [2], inputs=lambda t: ((t > 0.7) & (t < 1.5)) * pulse[1])
+    assert_close(unstated[1], exact, 1e-5)
+
+
+def test_a_fixed_step_converges():
+    runs = [je.simulate(oscillator(), HISTORY, [10], step=step) for step in (0.5, 0.125)]
+    assert [run.steps for run in runs] == [20, 80]
+    coarse, fine = (abs(run.ys[0] - np.array(AT_TEN)).max() for run in runs)
+    assert fine < coarse / 20 < 1e-5
+
+
+def test_failing_members_leave_the_others_alone():
+    rotation = np.array([[0, 1], [-1, 0]])
+    W = np.stack([rotation, 9 * np.eye(2), 1e4 * rotation] * 20)
+    network = linear(W, 0.0)
+    with pytest.warns(je.NumericalWarning, match="40 of 60 failed"):
+        run = je.simulate(network, [1, 0], [1, 100], max_steps=5000)
+    reasons = je.Reason.success, je.Reason.diverged, je.Reason.max_steps_reached
+    assert np.asarray(run.result).tolist() == list(reasons) * 20
+    assert_close(run.ys[::3, 0], np.tile([np.cos(1), -np.sin(1)], (20, 1)) / np.e, 1e-7)
+    assert np.isnan(run.ys[1::3]).all() and "batch of shape (60,)" in repr(run)
+
+
+def test_traced_delays_give_the_right_answer_or_a_code():
+    delays = jnp.array([0.7, 7.0, 700.0, -0.1, jnp.nan])
+    run = jax.jit(jax.vmap(lambda p: je.simulate(oscillator(p), HISTORY, [800.0])))(delays)
+    assert (run.result[3:] == je.Reason.invalid).all() and np.isnan(run.ys[3:]).all()
+    for ys, delay in zip(run.ys[:3], delays, strict=False):
+        assert_close(ys[0], end(oscillator(delay), HISTORY, [800], 1e-7, 1e-7), 1e-5)
+
+
+def test_float32(float32):
+    ys = end(oscillator(), HISTORY, [10])
+    assert ys.dtype == np.float32
+    assert_close(ys, AT_TEN, 2e-5)
+    assert je.simulate(oscillator(), HISTORY, [1e4]).success
+    with pytest.warns(je.NumericalWarning, match="tolerance_not_met"):
+        je.simulate(oscillator(), HISTORY, [10], 1e-9, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"history": [1, 2, 3]}, r"history has shape \(3,\)"),
+        ({"history": lambda t: jnp.ones(3)}, r"history returns .* \(3,\)"),
+        ({"history": lambda t: np.sin(t)}, "history cannot be traced"),
+        ({"history": [1, np.nan]}, r"history\[1\] is nan"),
+        ({"ts": [0, 2, 1]}, r"ts\[2\] is 1.0.*sort"),
+        ({"ts": [-1, 1]}, "0 or later"),
+        ({"ts": []}, "ts is empty"),
+        ({"ts": 3.0}, "a list of times"),
+        ({"rtol": -1}, "rtol is -1"),
+        ({"rtol": 0, "atol": 0}, "both 0"),
+        ({"step": 0}, "step is 0"),
+        ({"inputs": np.ones((2, 2)), "switch_times": [1, 2]}, "inputs has shape"),
+        ({"inputs": np.ones((3, 2)), "history": np.ones((4, 2))}, "do not broadcast"),
+        ({"capacity": 10**9}, "at most"),
+        ({"network": None}, "a DelayedNetwork or a MAM"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        je.simulate(**{"network": oscillator(), "history": HISTORY, "ts": [1], **options})
+
+
+def test_only_a_resumable_run_can_be_continued():
+    with pytest.raises(ValueError, match="resumable=True"):
+        je.simulate(oscillator(), je.simulate(oscillator(), HISTORY, [1]), [2])
