@@ -55,7 +55,7 @@ def identity(size: int, like: Float[Array, "... lanes"]) -> Float[Array, "size s
 def peak(array: Float[Array, "... lanes"]) -> Float[Array, " lanes"]:
     """The largest absolute entry in each lane, or NaN if the lane holds one."""
     sizes = abs(array).reshape(-1, array.shape[-1])
-    if len(sizes) <= _MAX_ELIMINATED:
+    if len(sizes) <= _MAX_UNROLLED:
         return _pairwise(jnp.maximum, jnp.unstack(sizes))
     # XLA's vectorised maximum passes over NaN, but a sum does not.
     return sizes.max(0) + 0 * sizes.sum(0)
@@ -74,12 +74,14 @@ def triangularize(matrix: Float[Array, "m p lanes"], columns: int) -> Float[Arra
     def reflect(k: Array, matrix: Array) -> Array:
         column = jnp.where(rows >= k, matrix[:, k], 0)
         scale = peak(column)
-        column = column / jnp.where(scale > 0, scale, 1)
-        length = jnp.sqrt(_pairwise(jnp.add, jnp.unstack(column * column)))
-        normal = column + jnp.where(rows == k, jnp.copysign(length, column[k]), 0)
-        weight = jnp.where(scale > 0, 1 / (length * (length + abs(column[k]))), 0)
+        scale = jnp.where(scale > 0, scale, 1)
+        length = scale * jnp.sqrt(_pairwise(jnp.add, jnp.unstack(jnp.square(column / scale))))
+        # XLA stores the result of a division, where it would recompute a product for each use.
+        unit = column / jnp.where(length > 0, length, 1)
+        lead = unit[k]
+        normal = jnp.where(rows == k, unit + jnp.copysign(1, lead), unit) / jnp.sqrt(1 + abs(lead))
         overlap = _pairwise(jnp.add, [normal[i] * matrix[i] for i in range(m)])
-        return matrix - (weight * normal)[:, None] * overlap
+        return matrix - normal[:, None] * (overlap / jnp.where(length > 0, 1, 0.5))
 
     matrix = jax.lax.fori_loop(0, min(columns, m - 1), reflect, matrix)
     below = (rows > jnp.arange(matrix.shape[1])) & (jnp.arange(matrix.shape[1]) < columns)
@@ -91,25 +93,30 @@ def diagonal(matrix: Float[Array, "n p lanes"]) -> Float[Array, "n lanes"]:
     return jnp.diagonal(matrix).T
 
 
-def solve(matrix: Float[Array, "n n lanes"], right: Float[Array, "n lanes"]) -> Array:
+def solve(
+    matrix: Float[Array, "n n lanes"], right: Float[Array, "n p lanes"]
+) -> Float[Array, "n p lanes"]:
     """Solve systems that need no pivoting: triangular ones, or those near the identity."""
     n = len(right)
     if matrix.shape[-1] == 1 or n > _MAX_ELIMINATED:
-        return jnp.linalg.solve(jnp.moveaxis(matrix, -1, 0), right.T[..., None])[..., 0].T
+        lanes_first = (jnp.moveaxis(array, -1, 0) for array in (matrix, right))
+        return jnp.moveaxis(jnp.linalg.solve(*lanes_first), 0, -1)
     rows = jnp.arange(n)[:, None, None]
 
     def eliminate(k: Array, augmented: Array) -> Array:
         pivot_row = augmented[k] / augmented[k, k]
         return jnp.where(rows == k, pivot_row, augmented - augmented[:, k, None] * pivot_row)
 
-    augmented = jnp.concatenate([matrix, right[:, None]], 1)
-    return jax.lax.fori_loop(0, n, eliminate, augmented)[:, n]
+    augmented = jnp.concatenate([matrix, right], 1)
+    return jax.lax.fori_loop(0, n, eliminate, augmented, unroll=n <= 4)[:, n:]
 
 
 def contracts(matrix: Float[Array, "n n lanes"]) -> Bool[Array, " lanes"]:
     """Whether all eigenvalues lie clearly inside the unit circle: some power has a norm below 1."""
-    n = len(matrix)
     squarings = jnp.finfo(matrix.dtype).nmant // 2  # after more, rounding would decide
+
+    def norm(power: Array) -> Array:
+        return peak(matvec(abs(power), jnp.ones_like(power[0])))
 
     def undecided(carry: tuple) -> Array:
         count, _, bound = carry
@@ -118,6 +125,6 @@ def contracts(matrix: Float[Array, "n n lanes"]) -> Bool[Array, " lanes"]:
     def square(carry: tuple) -> tuple:
         count, power, bound = carry
         power = matmul(power, power)
-        return count + 1, power, jnp.fmin(bound, n * peak(power)) + 0 * peak(power)
+        return count + 1, power, jnp.where(bound < 0.9, bound, norm(power))
 
-    return jax.lax.while_loop(undecided, square, (0, matrix, n * peak(matrix)))[2] < 0.9
+    return jax.lax.while_loop(undecided, square, (0, matrix, norm(matrix)))[2] < 0.9

@@ -23,7 +23,12 @@ from .tiles import on_cpu, select
 
 _CHUNK_BYTES = 8 * 2**20  # small enough for the allocator to reuse, with no fresh pages
 _MIN_THREADED_BYTES = 2**18
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Every core is busy already, so splitting a tile's operations among them only costs time.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 
 
 class AbstractJob(abc.ABC):

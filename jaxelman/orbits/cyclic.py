@@ -68,7 +68,7 @@ def _close_relation(relation: Matrix, period: int) -> tuple[State, Bool[Array, "
     noise = min(8 * (period + n) * float(jnp.finfo(relation.dtype).eps), 0.01)
     sizes = jax.vmap(peak, 1)(abs(last) + abs(first))
     regular = jnp.all(abs(diagonal(rows)) > noise * sizes, axis=0)
-    return solve(rows[:, :n], rows[:, n]), regular
+    return solve(rows[:, :n], rows[:, n:])[:, 0], regular
 
 
 def _substitute(rows: Array, following: State, first: State) -> Cycle:
@@ -77,7 +77,7 @@ def _substitute(rows: Array, following: State, first: State) -> Cycle:
 
     def back(following: State, rows: Matrix) -> tuple[State, State]:
         known = matvec(rows[:, n:-1], jnp.concatenate([following, first]))
-        vector = solve(rows[:, :n], rows[:, -1] - known)
+        vector = solve(rows[:, :n], rows[:, -1:] - known[:, None])[:, 0]
         return vector, vector
 
     return jax.lax.scan(back, following, rows, reverse=True)[1]

@@ -1,6 +1,7 @@
 """The order in which the methods are tried on a batch: settling first, then whole cycles."""
 
 import dataclasses
+import functools
 from typing import Literal, NamedTuple
 
 import equinox as eqx
@@ -13,11 +14,13 @@ from ..core.batches import Batch
 from ..core.linalg import contracts, peak
 from ..core.results import Reason
 from ..core.threads import AbstractJob
-from ..core.tiles import lane_count, own_bytes, update_in_tiles
+from ..core.tiles import lane_count, on_cpu, own_bytes, update_in_tiles
 from ..networks.base import AbstractNetwork, flatten_state
 from .newton import Closed, close_cycle, draft_cycle, tame
 from .settle import Mask, Turn, first_budget, settle
 from .system import Cycle, State, System, Tolerance, flat_step
+
+_WIDE_STEPS, _NARROW_LANES = 256, 40
 
 
 class Found(NamedTuple):
@@ -47,7 +50,7 @@ def tile_lanes(batch: Batch, size: int, period: int, matrices: int = 0) -> int:
     arguments = batch.unpack()
     itemsize = arguments["inputs"].dtype.itemsize
     weights = own_bytes(Batch.of(network=(arguments["network"], None)))
-    hot = max(weights, matrices * size * size * itemsize) + 4 * size * itemsize
+    hot = max(weights, 8 * matrices * size * size * itemsize) + 4 * size * itemsize
     total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
     return lane_count(batch.size, hot, total)
 
@@ -72,17 +75,29 @@ class OrbitJob(AbstractJob):
         return own_bytes(batch) + 16 * self.size * self.period
 
     def begin(self, batch: Batch) -> tuple[Found, Array, Progress]:
-        lanes = tile_lanes(batch, self.size, self.period)
-        progress = update_in_tiles(self._settle, batch, batch.map(self._unstarted), lanes)
-        states, outputs, _, gap, _, found = progress
-        code = jnp.where(found, Reason.success, Reason.not_converged).astype(jnp.int8)
-        answer = Found(states, outputs, gap, code, found, found)
-        return answer, ~found, progress._replace(states=None, outputs=None)
+        wide, narrow = self._lanes(batch)
+        limit = self.max_periods
+        if narrow < wide:
+            limit = min(limit, max(_WIDE_STEPS // self.period, 8))
+        work = functools.partial(self._settle, limit)
+        progress = update_in_tiles(work, batch, batch.map(self._unstarted), wide)
+        return _answer(progress), ~progress.found, progress._replace(states=None, outputs=None)
 
     def finish(self, batch: Batch, answer: Found, pending: Array, notes: Progress) -> Found:
+        wide, narrow = self._lanes(batch)
+        if narrow < wide and self.follows_run:
+            work = functools.partial(self._settle, self.max_periods)
+            notes = notes._replace(states=answer.states, outputs=answer.outputs)
+            notes = update_in_tiles(work, batch, notes, narrow, pending)
+            answer, pending = _answer(notes), ~notes.found
         lanes = tile_lanes(batch, self.size, self.period, matrices=3)
         record = answer, notes.state, notes.gap, jnp.zeros_like(notes.periods)
         return update_in_tiles(self._close, batch, record, lanes, pending)[0]
+
+    def _lanes(self, batch: Batch) -> tuple[int, int]:
+        """The tiles for the first turns, and for long runs, which few members may need."""
+        wide = tile_lanes(batch, self.size, self.period)
+        return wide, _NARROW_LANES if on_cpu() and wide > 3 * _NARROW_LANES else wide
 
     def _unstarted(self, network: AbstractNetwork, inputs: Array, hint: Array | None = None):
         state = flatten_state(network.rest_state).astype(inputs.dtype) if hint is None else hint
@@ -95,11 +110,16 @@ class OrbitJob(AbstractJob):
         return Progress(states, outputs, state, unknown, jnp.int32(0), jnp.bool(False))
 
     def _settle(
-        self, progress: Progress, network: AbstractNetwork, inputs: Array, hint: Array | None = None
+        self,
+        limit: int,
+        progress: Progress,
+        network: AbstractNetwork,
+        inputs: Array,
+        hint: Array | None = None,
     ) -> tuple[Progress, Mask]:
         system = System.of(network, inputs)
-        progress, turn, again = take_turn(system, progress, self.tolerance, self.max_periods)
-        found = progress.found & _finite(turn.outputs)
+        progress, turn, again = take_turn(system, progress, self.tolerance, limit)
+        found = progress.found & _finite(jax.tree.map(lambda y: y[-1], turn.outputs))
         if network.linear_loop is not None:
             # An input that misses a resonance settles all the same, so only Newton can see A11.
             found &= contracts(network.linear_loop)
@@ -107,8 +127,7 @@ class OrbitJob(AbstractJob):
             drafted = self._draft(system, progress.state, hint, jnp.zeros_like(progress.periods))
             found &= _is_beside(system, turn.states, drafted, self.tolerance)
             again = jnp.zeros_like(again)
-        states, outputs = _blank((turn.states, turn.outputs), found)
-        return progress._replace(states=states, outputs=outputs, found=found), again
+        return progress._replace(found=found), again
 
     def _draft(self, system: System, state: State, hint: Array | None, attempt: Array) -> Cycle:
         """The cycle from which each lane's Newton iteration starts."""
@@ -158,16 +177,20 @@ def take_turn(
     """Give a tile's runs one turn at settling, and say which need another."""
     spent = progress.periods.min()
     # Turns double in length. A multiple of 12 periods shows up the common subharmonics.
-    budget = jnp.maximum(
-        first_budget(len(progress.state), system.period), (spent + 12) // 12 * 12 * (spent > 0) - 1
-    )
+    budget = jnp.maximum(first_budget(len(progress.state), system.period), (spent + 11) // 12 * 12)
     turn = settle(system, progress.state, progress.gap, jnp.minimum(budget, max_periods), tolerance)
     state, gap, found, periods = turn.run
     periods = progress.periods + periods
-    returned = peak(state - progress.state) <= tolerance.at(peak(state))
+    returned = peak(turn.states[0] - progress.state) <= tolerance.at(peak(state))
     alive = jnp.isfinite(state).any(0)
     again = ~found & ~returned & alive & (periods < max_periods) & (gap != 0)
     return Progress(turn.states, turn.outputs, state, gap, periods, found), turn, again
+
+
+def _answer(progress: Progress) -> Found:
+    states, outputs, _, gap, _, found = progress
+    code = jnp.where(found, Reason.success, Reason.not_converged).astype(jnp.int8)
+    return Found(states, outputs, gap, code, found, found)
 
 
 def _is_beside(system: System, orbit: Cycle, drafted: Cycle, tolerance: Tolerance) -> Mask:
@@ -197,8 +220,7 @@ def _judge(closed: Closed, valid: Mask, escaped: Mask, settled: Mask) -> Found:
 
 def _finite(tile: PyTree) -> Mask:
     floats = (leaf for leaf in jax.tree.leaves(tile) if eqx.is_inexact_array(leaf) and leaf.size)
-    zeros = sum((0 * leaf.reshape(-1, leaf.shape[-1])).sum(0) for leaf in floats)
-    return jnp.asarray(zeros == 0)
+    return jnp.isfinite(sum(map(peak, floats), jnp.zeros(())))
 
 
 def _blank(tile: PyTree, keep: Mask) -> PyTree:

@@ -1,0 +1,152 @@
+"""Time `periodic_orbit` beside Numba and optimistix: python -m benchmarks.orbits [TABLE ...]"""
+
+import multiprocessing
+import resource
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import jax
+import numpy as np
+
+import jaxelman as je
+
+from .ensembles import ALPHA, INPUTS, MILD, RESIDUAL, STRONG, Ensemble, optimistix_orbits
+from .numba_orbits import compile_solver
+from .timing import best_times, print_header, print_row, seconds
+
+jax.config.update("jax_enable_x64", True)
+
+# The batches are primes, so no tile divides them.
+MILD_CASES = (3, 3, 100003), (5, 7, 30011), (8, 16, 20011), (16, 32, 5003), (32, 64, 1009)
+STRONG_CASES = (3, 3, 20011), (4, 8, 10007), (8, 16, 2003), (32, 64, 101)
+
+
+def states_of(A, B, u):
+    return je.periodic_orbit(Ensemble(A, B, u).networks(), u).states
+
+
+def fastest_numba(ensemble):
+    """The Numba rival, with the number of plain periods before Newton that suits it best."""
+    solve = compile_solver(ensemble.A.shape[1], INPUTS, ALPHA, RESIDUAL)
+    settings = {warm: partial(solve, *ensemble, warm) for warm in (0, 1, 2, 3, 5, 8, 30)}
+    times = best_times(settings, repeats=2, budget=0.2)
+    return settings[min(times, key=times.get)]
+
+
+def mild():
+    print_header(
+        "Mild ensembles",
+        *("n, N", "networks", "µs each", "solved", "× Numba", "× optimistix"),
+        *("× optimistix, in jit", "× optimistix, in jit of vmap"),
+    )
+    for n, period, count in MILD_CASES:
+        ensemble = Ensemble.draw(n, period, count, MILD)
+        arrays, networks = ensemble.on_device(), ensemble.networks()
+        calls = {
+            "eager": partial(je.periodic_orbit, networks, arrays.u),
+            "jit": partial(jax.jit(je.periodic_orbit), networks, arrays.u),
+            "vmap": partial(jax.jit(jax.vmap(states_of, (0, 0, None))), *arrays),
+            "numba": fastest_numba(ensemble),
+            "optimistix": partial(optimistix_orbits, *arrays),
+        }
+        times = best_times(calls, repeats=9, budget=1.0)
+        print_row(
+            *(f"{n}, {period}", count, times["eager"] / count * 1e6),
+            f"{ensemble.solved(calls['eager']().states).mean():.2%}",
+            times["numba"] / times["eager"],
+            *(times["optimistix"] / times[name] for name in ("eager", "jit", "vmap")),
+        )
+
+
+def strong():
+    print_header(
+        "Strong gains: µs each, share solved, share of the settling networks given their own orbit",
+        *("n, N", "networks", "settle", "jaxelman", "Numba", "optimistix"),
+    )
+    for n, period, count in STRONG_CASES:
+        ensemble = Ensemble.draw(n, period, count, STRONG)
+        arrays, numba = ensemble.on_device(), fastest_numba(ensemble)
+        simulate = compile_solver(n, INPUTS, ALPHA, RESIDUAL, newton_steps=0)
+        simulated, settles = simulate(*ensemble, 20000 // period)
+        calls = {
+            "jaxelman": partial(states_of, *arrays),
+            "numba": lambda numba=numba: numba()[0],
+            "optimistix": partial(optimistix_orbits, *arrays),
+        }
+        cells = []
+        for name, time in best_times(calls, repeats=3, budget=1.0).items():
+            states = np.asarray(calls[name]())
+            same = abs(states - simulated).max((1, 2))[settles] < 1e-6
+            solved = ensemble.solved(states).mean()
+            cells.append(f"{time / count * 1e6:.3g}, {solved:.2%}, {same.mean():.2%}")
+        print_row(f"{n}, {period}", count, f"{settles.mean():.0%}", *cells)
+
+
+def gradient():
+    print_header(
+        "Gradient in all weights, in jit",
+        "n, N",
+        "networks",
+        "µs each",
+        "× the orbit",
+        "× optimistix",
+    )
+    for n, period, count in MILD_CASES[::2]:
+        arrays = Ensemble.draw(n, period, count // 4, MILD).on_device()
+
+        def slope(states):
+            loss = jax.grad(lambda *weights: (states(*weights) ** 2).sum(), (0, 1))
+            return partial(jax.jit(loss), *arrays)
+
+        calls = {"ours": slope(states_of), "optimistix": slope(optimistix_orbits)}
+        times = best_times({**calls, "orbit": partial(jax.jit(states_of), *arrays)}, budget=1.0)
+        print_row(
+            *(f"{n}, {period}", count // 4, times["ours"] / (count // 4) * 1e6),
+            *(times["ours"] / times["orbit"], times["optimistix"] / times["ours"]),
+        )
+
+
+def _single_call(n, period):
+    A, B, u = Ensemble.draw(n, period, 1, MILD).on_device()
+    call = partial(je.periodic_orbit, je.Elman.from_weights(A[0], B[0], alpha=ALPHA), u)
+    return seconds(call), best_times({"warm": call}, repeats=200)["warm"] * 1e6
+
+
+def single():
+    print_header("One network", "n, N", "first call, s", "warm, µs")
+    for n, period in (3, 3), (32, 64), (256, 1024), (256, 8192):
+        print_row(f"{n}, {period}", *in_new_process(_single_call, n, period))
+
+
+def _peak_memory(n, period, count):
+    ensemble = Ensemble.draw(n, period, 1, MILD)
+    jax.block_until_ready(states_of(*ensemble))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    ensemble = Ensemble.draw(n, period, count, MILD)
+    networks = ensemble.networks()
+    orbit = jax.block_until_ready(je.periodic_orbit(networks, ensemble.u))
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit
+    data = sum(leaf.nbytes for leaf in jax.tree.leaves((networks, orbit)))
+    return data / 1e6, peak / data
+
+
+def memory():
+    print_header("Peak memory", "n, N", "networks", "inputs and results, MB", "peak, as a multiple")
+    for case in (3, 3, 10**6), (8, 16, 10**6), (32, 64, 10**4):
+        print_row(f"{case[0]}, {case[1]}", case[2], *in_new_process(_peak_memory, *case))
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", je.NumericalWarning)
+    # A new process starts from its parent's peak memory, so that table comes first.
+    tables = {table.__name__: table for table in (memory, single, mild, strong, gradient)}
+    for name in sys.argv[1:] or tables:
+        tables[name]()
