@@ -4,7 +4,6 @@ Run `python -m benchmarks.delays [SIZE ...]`. It needs the `benchmark` extra and
 """
 
 import argparse
-import itertools
 import math
 import os
 import time
@@ -56,11 +55,14 @@ def error_of(run, histories, exact):
 
 def loosest(run, histories, exact, target):
     """The loosest tolerance, on a ladder of four a decade, at which `run` meets the target."""
-    for rung in itertools.count():
-        tolerance = 100 * target * 10 ** (-rung / 4)
+    tolerance = 100 * target
+    while True:
         pairs = zip(histories, exact, strict=True)
-        if all(abs(run(history, tolerance) - ys).max() <= target for history, ys in pairs):
+        errors = (abs(run(history, tolerance) - ys).max() for history, ys in pairs)
+        miss = next((error / target for error in errors if error > target), None)
+        if miss is None:
             return lambda history, tolerance=tolerance: run(history, tolerance)
+        tolerance /= 10 ** (max(1, int(2 * math.log10(miss))) / 4)  # at most half the gap
 
 
 def coarsest(arrays, ts, histories, exact, target):

@@ -90,7 +90,7 @@ def roughness(values: Float[Array, "nodes *shape"]) -> Float[Array, "*shape"]:
         sum(float(row[k]) * (values[k] - values[0]) for k in range(1, DEGREE + 1))
         for row in _TO_TAIL
     )
-    return abs(highest) + 0.1 * abs(next_highest)
+    return jnp.abs(highest) + 0.1 * jnp.abs(next_highest)
 
 
 def decay_filter(z: Float[Array, "n #lanes"]) -> Callable[[Array], Array]:
@@ -104,7 +104,7 @@ def decay_filter(z: Float[Array, "n #lanes"]) -> Callable[[Array], Array]:
 
     def evaluate(coefficients: np.ndarray) -> Array:
         columns = coefficients.T.astype(z.dtype)[..., None, None]
-        return sum(columns[..., k, :, :] * power for k, power in enumerate(powers))
+        return jnp.asarray(sum(columns[..., k, :, :] * power for k, power in enumerate(powers)))
 
     inverse = evaluate(_ADJUGATE) / evaluate(_DETERMINANT)
     return lambda g: functools.reduce(

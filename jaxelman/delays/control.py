@@ -35,7 +35,7 @@ class Settings(NamedTuple):
         return jax.lax.stop_gradient(self.ts[-1])
 
     def tolerance(self, size: Array) -> Array:
-        return self.atol + self.rtol * size + jnp.finfo(size.dtype).tiny
+        return self.atol + self.rtol * size + jnp.finfo(size.dtype).tiny ** 0.8
 
 
 class Verdict(NamedTuple):
@@ -64,6 +64,22 @@ class Plan(NamedTuple):
 def shortest_step(time: Array) -> Array:
     """The least step that rounding cannot swallow."""
     return 2 * jnp.finfo(time.dtype).eps * abs(time)
+
+
+def strictness(settings: Settings, system: System, state: Array) -> Float[Array, " lanes"]:
+    """A factor that tightens the tolerances of a run that starts very near an equilibrium.
+
+    If that is unstable, an error matters in proportion to the distance from it.
+    """
+    rate = (abs(system.decay) + system.influence).max(0)
+    distance = abs(system.forcing - system.decay * state).max(0) / rate
+    size, eps = abs(state).max(0), jnp.finfo(state.dtype).eps
+    usual = jnp.minimum(settings.tolerance(size), 1e-6)
+    least = jnp.clip(100 * eps / settings.rtol, 1e-5, 1)
+    at_rest = distance <= 100 * eps * size
+    is_driven = system.inputs is not None
+    factor = jnp.where(at_rest | is_driven, 1, jnp.clip(0.003 * distance / usual, least, 1))
+    return jax.lax.stop_gradient(factor)
 
 
 def breakpoints(switch_times: Array, links: Links | None) -> Float[Array, " stops"]:

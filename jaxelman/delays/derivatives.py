@@ -13,6 +13,7 @@ import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -33,7 +34,7 @@ def solve_differentiably(mode: Mode, batch: Batch) -> Outcome:
 
 @functools.partial(solve_differentiably.defjvp, symbolic_zeros=True)
 def _(mode: Mode, primals: tuple[Batch], tangents: Any) -> tuple[Outcome, Outcome]:
-    tangents = jax.tree.leaves(tangents)
+    primals, tangents = jax.tree.map(jnp.asarray, primals), jax.tree.leaves(tangents)
     moving = tuple(not isinstance(tangent, SymbolicZero) for tangent in tangents)
     ever_moving = tuple(map(bool, np.logical_or(moving, mode.moving or False)))
     mode = mode._replace(moving=ever_moving)
@@ -120,7 +121,7 @@ def _apply(*arguments: Array, linear_map: Any, transposed: bool) -> list[Array]:
 def _shapes(*avals: Any, **parameters: Any) -> list:
     like = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
     results = _apply.eval_shape(*like, **parameters)
-    return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
+    return [ShapedArray(result.shape, result.dtype) for result in results]
 
 
 def _transpose(cotangents: list, *arguments: Any, linear_map: Any, transposed: bool) -> list:
@@ -148,6 +149,8 @@ def _batch(
 
 
 def _second_order(arguments: Sequence[Array], tangents: Sequence, **parameters: Any) -> tuple:
+    if parameters["transposed"]:
+        raise NotImplementedError("simulate's second derivatives need jax.jacfwd(jax.jacfwd(...))")
     is_moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     moving, still = eqx.partition(list(arguments), is_moving)
     directions = eqx.filter(list(tangents), is_moving, is_leaf=lambda t: isinstance(t, ad.Zero))

@@ -32,7 +32,7 @@ class Function(eqx.Module):
     """
 
     program: _Program = eqx.field(static=True)
-    captured: tuple[Array, ...]
+    captured: tuple[Array | np.ndarray, ...]
     row: Int[Array, "*batch"] = member_field(0)
 
     @classmethod
@@ -80,10 +80,11 @@ def _without_literals(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
     numbers = {}
 
     def lift(atom: Any) -> Any:
-        if not (isinstance(atom, Literal) and atom.aval.dtype.kind == "f"):
+        aval: Any = atom.aval
+        if not (isinstance(atom, Literal) and jnp.issubdtype(aval.dtype, jnp.floating)):
             return atom
-        variable = Var(atom.aval.update(weak_type=False))
-        numbers[variable] = np.asarray(atom.val, atom.aval.dtype)
+        variable = Var(aval.update(weak_type=False))
+        numbers[variable] = np.asarray(atom.val, aval.dtype)
         return variable
 
     equations = [old.replace(invars=[*map(lift, old.invars)]) for old in jaxpr.eqns]
@@ -91,7 +92,7 @@ def _without_literals(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
     return lifted, list(numbers.values())
 
 
-def _hidden_constants(jaxpr: Jaxpr) -> Iterator[bytes]:
+def _hidden_constants(jaxpr: Any) -> Iterator[bytes]:
     """The values that the text of a program leaves out: those inside the functions it calls."""
     for equation in jaxpr.eqns:
         for inner in jax.tree.leaves(equation.params):

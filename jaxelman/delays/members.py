@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -29,18 +30,21 @@ def solve(mode: Mode, batch: Batch) -> Outcome:
     """Solve every member, with no derivatives. The outcome's arrays start with the batch axes."""
     sizes = capacities(mode)
     if not mode.resumable:
-        attempts = [sizes[:2], sizes[2:]]
-    elif is_concrete(batch.arrays):  # the ring is returned, so a program can have only one size
-        attempts = [(size,) for size in sizes]
-    else:
-        attempts = []
-    outcome = None
-    for attempt in filter(None, attempts):
-        outcome = threads.run(_Job(mode, attempt), batch)
-        if not (is_concrete(outcome.code) and _is_crowded(np.asarray(outcome.code)).any()):
-            break
-    if outcome is None or mode.resumable and not is_concrete(outcome.code):
-        return threads.run(_Job(mode, sizes[:2][-1:]), batch)
+        return _first_with_room(mode, batch, [sizes[:2], sizes[2:]])
+    # The ring is returned, so a program can have only one size of it.
+    if is_concrete(batch.arrays):
+        outcome = _first_with_room(mode, batch, [(size,) for size in sizes])
+        if is_concrete(outcome.code):
+            return outcome
+    # A continued run keeps its size, so that a loop can carry it.
+    return threads.run(_Job(mode, sizes[:1] if mode.least_capacity else sizes[:2][-1:]), batch)
+
+
+def _first_with_room(mode: Mode, batch: Batch, attempts: list[tuple[int, ...]]) -> Outcome:
+    first, *others = filter(None, attempts)
+    outcome = threads.run(_Job(mode, first), batch)
+    if others and is_concrete(outcome.code) and _is_crowded(np.asarray(outcome.code)).any():
+        return _first_with_room(mode, batch, others)
     return outcome
 
 
@@ -52,10 +56,12 @@ def capacities(mode: Mode) -> tuple[int, ...]:
         sizes = _DERIVATIVE_CAPACITIES
     else:
         sizes = _SHARED_DELAY_CAPACITIES if mode.shared_delay else _CAPACITIES
+    if mode.capacity is None and mode.least_capacity:
+        sizes = mode.least_capacity, *sizes[1:]
     return tuple(sorted({max(size, mode.least_capacity) for size in sizes}))
 
 
-def _is_crowded(code: Array | np.ndarray) -> Array | np.ndarray:
+def _is_crowded(code: Any) -> Any:
     return code == int(Reason.capacity_exceeded)
 
 

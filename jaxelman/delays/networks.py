@@ -47,7 +47,7 @@ class AbstractDelayedNetwork(eqx.Module):
     delays: Float[Array, "*#batch #n #Kn"] = member_field(2, "delays")
     decay: Float[Array, "*#batch n"] = member_field(1)
     bias: Float[Array, "*#batch n"] = member_field(1)
-    activation: Activations = eqx.field(static=True)
+    activation: Activations = eqx.field(static=True, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -81,10 +81,18 @@ class AbstractDelayedNetwork(eqx.Module):
         return Synapses(layers(weights), layers(delays))
 
     @classmethod
-    def _from_fields(cls, W: Array, delays: Any, *neurons: Any, **others: Any) -> Self:
+    def _from_fields(
+        cls,
+        W: Array,
+        delays: Any,
+        decay: Any,
+        bias: Any,
+        activation: ActivationsLike,
+        **others: Any,
+    ) -> Self:
         """Check everything but W, and build. `__init__` is taken: it draws random weights."""
         network = object.__new__(cls)
-        fields = _neuron_fields(*neurons, W.shape[-2], W.dtype)
+        fields = _neuron_fields(decay, bias, activation, W.shape[-2], W.dtype)
         vars(network).update(W=W, delays=_as_delays(delays, W), **fields, **others)
         Batch.of(network=(network, None))  # raises unless the batch axes broadcast
         return network
@@ -186,7 +194,7 @@ class MAM(AbstractDelayedNetwork):
         delays: As for `DelayedNetwork`, like the arguments that follow.
     """
 
-    fields: tuple[int, ...] = eqx.field(static=True)
+    fields: tuple[int, ...] = eqx.field(static=True, kw_only=True)
 
     def __init__(
         self,

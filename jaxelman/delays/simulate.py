@@ -22,7 +22,7 @@ from .networks import AbstractDelayedNetwork, per_neuron
 from .past import Past
 from .tile import Mode
 
-_DEFAULT_TOLERANCES = {"float64": (1e-6, 1e-8), "float32": (1e-5, 1e-5)}
+_DEFAULT_TOLERANCES = {"float64": (1e-6, 1e-7), "float32": (1e-5, 1e-5)}
 _LEAST_CAPACITY, _MOST_CAPACITY = 8, 2**22
 
 
@@ -85,7 +85,7 @@ def simulate(
             Or a resumable `Run`, to continue it.
         ts: The output times, in increasing order. The last one ends the run.
         rtol: The relative tolerance: 1e-6 by default, or 1e-5 in float32.
-        atol: The absolute tolerance: 1e-8 by default, or 1e-5 in float32.
+        atol: The absolute tolerance: 1e-7 by default, or 1e-5 in float32.
         inputs: A JAX function of one time t, or a constant (..., n). With `switch_times` an array
             is (..., len(switch_times) + 1, n): the values before, between and after the switches.
         switch_times: When the inputs jump or bend, in increasing order. Steps end there.

@@ -24,7 +24,7 @@ from .past import Ring
 from .system import System, fire
 
 _SWEEPS, _FIXED_STEP_SWEEPS = 12, 50
-_SWEEP_TOLERANCE = 0.02  # what sweeps leave undone adds up over the steps, so leave little
+_SWEEP_TOLERANCE = 0.002  # what sweeps leave undone adds up over the steps, so leave little
 _NOISE = 4  # rounding errors of this many ulps are not blamed on the step
 
 
@@ -54,6 +54,7 @@ class Step(NamedTuple):
     """One attempt to get from `t0` to `t1`."""
 
     settings: Settings
+    strictness: Float[Array, " lanes"]
     system: System
     ring: Ring
     t0: Float[Array, ""]
@@ -125,14 +126,15 @@ class Step(NamedTuple):
         size = largest(x)
         passed_on = abs(received[0]) / (1 + self.width * abs(self.system.decay) / DEGREE**2)
         noise = _NOISE * jnp.finfo(x.dtype).eps * jnp.maximum(size, passed_on)
-        return fraction * self.settings.tolerance(size) + noise
+        return fraction * self.strictness * self.settings.tolerance(size) + noise
 
     def sending_error(self, f: Array) -> Float[Array, "n lanes"]:
         """What the ring's polynomials will do to the receivers, as a multiple of the tolerance."""
         system, size = self.system, largest(f)
         effect = jnp.minimum(system.influence * self.width / (2 * DEGREE), system.settled_influence)
         noise = _NOISE * jnp.finfo(f.dtype).eps * size
-        return jnp.maximum(roughness(f) - noise, 0) * effect / self.settings.tolerance(size)
+        tolerance = self.strictness * self.settings.tolerance(size)
+        return jnp.maximum(roughness(f) - noise, 0) * effect / tolerance
 
     def input_error(self, inputs: Array) -> Float[Array, "n #lanes"]:
         effect = self.width / (DEGREE + self.width * abs(self.system.decay))
@@ -171,6 +173,7 @@ class Collocation(diffrax.AbstractSolver):
 
     Attributes:
         settings: The tolerances and limits.
+        strictness: A factor on each lane's tolerances.
         differentiated: Whether the run is for a derivative.
         reversible: Whether the step must allow reverse-mode differentiation.
         excuses_kinks: Whether to step over the kinks that no output shows, as there are too many.
@@ -180,6 +183,7 @@ class Collocation(diffrax.AbstractSolver):
     interpolation_cls: ClassVar = Polynomial
 
     settings: Settings
+    strictness: Float[Array, " lanes"]
     differentiated: bool = eqx.field(static=True)
     reversible: bool = eqx.field(static=True)
     excuses_kinks: bool = eqx.field(static=True)
@@ -202,7 +206,16 @@ class Collocation(diffrax.AbstractSolver):
     ) -> tuple[Array, Verdict, dict[str, Any], Progress, diffrax.RESULTS]:
         system: System = args
         ring = solver_state.ring.forget(t0, system.reach.max())
-        step = Step(self.settings, system, ring, t0, t1, y0, solver_state.code == Reason.success)
+        step = Step(
+            self.settings,
+            self.strictness,
+            system,
+            ring,
+            t0,
+            t1,
+            y0,
+            solver_state.code == Reason.success,
+        )
         inputs = step.inputs()
         nodes = step.copy_history(step.solve(inputs, _scan if self.reversible else _loop))
         error, corrections = self._estimate(step, nodes, inputs)

@@ -48,12 +48,12 @@ class Links(eqx.Module):
         allowed = network.allowed
         allowed = True if allowed is None else allowed.reshape(*network.W.shape[:2], -1)
         weights = jnp.where(allowed, network.W, 0)
-        counts = allowed & ((weights != 0) | zeros_count) & active
+        counts = ((weights != 0) | zeros_count) & active & allowed
         if network.delays.shape[:2] == (1, 1):
             counts = counts.any((0, 1), keepdims=True)
-        arrays = weights, network.delays, counts
+        weights, delays, counts = (jnp.swapaxes(a, 0, 1) for a in (weights, network.delays, counts))
         all_at_once |= weights[..., 0].size * len(active) < _SMALL_TILE
-        return cls(*(array.swapaxes(0, 1) for array in arrays), all_at_once)
+        return cls(weights, delays, counts, all_at_once)
 
     @property
     def share_a_delay(self) -> bool:
@@ -154,7 +154,7 @@ class System(eqx.Module):
         inputs: Function | None,
         baseline: Array,
         origin: Array,
-        horizon: Array,
+        horizon: Array | float,
     ):
         """Links whose delay is `horizon` or more never read the ring."""
         self.links, self.decay, self.activation = links, network.decay, activation

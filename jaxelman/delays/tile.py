@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..core.results import Reason
-from .control import FEW_DELAYS, Controller, Settings, breakpoints, shortest_step
+from .control import FEW_DELAYS, Controller, Settings, breakpoints, shortest_step, strictness
 from .failures import Progress
 from .functions import Function
 from .networks import AbstractDelayedNetwork
@@ -117,11 +117,7 @@ def solve_tile(
     per_lane = functools.partial(_for_each_lane, len(active))
     past = None
     if mode.resumable:
-        ring = ring.in_order()
-        shared = map(per_lane, (ring.starts, ring.widths, ring.count, is_constant))
-        baseline = jnp.broadcast_to(baseline, state.shape)
-        time = per_lane(jax.lax.stop_gradient(solution.ts[1][0]))
-        past = Past(time, last[0], *shared, ring.pieces, ring.total, baseline, code)
+        past = _as_past(ring, solution.ts[1][0], last[0], baseline, is_constant, code)
     steps = solution.stats["num_accepted_steps"].astype(jnp.int32)
     success = code == Reason.success
     ys = jnp.where(success, ys, fill)
@@ -142,7 +138,13 @@ def _integrate(
     adjoint = diffrax.RecursiveCheckpointAdjoint(checkpoints)
     return diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, y, args: y),  # the solver reads the equations from `args`
-        Collocation(settings, mode.moving is not None, mode.reversible, excuses_kinks),
+        Collocation(
+            settings,
+            strictness(settings, system, state),
+            mode.moving is not None,
+            mode.reversible,
+            excuses_kinks,
+        ),
         t0=start,
         t1=jnp.full_like(start, jnp.inf),  # the controller ends the run
         dt0=None,
@@ -156,6 +158,24 @@ def _integrate(
         max_steps=None,  # the solver counts them for each lane
         throw=False,
         solver_state=progress,
+    )
+
+
+def _as_past(
+    ring: Ring, time: Array, state: Array, baseline: Array, is_constant: Array, code: Array
+) -> Past:
+    ring, per_lane = ring.in_order(), functools.partial(_for_each_lane, len(code))
+    return Past(
+        time=per_lane(jax.lax.stop_gradient(time)),
+        state=state,
+        starts=per_lane(ring.starts),
+        widths=per_lane(ring.widths),
+        count=per_lane(ring.count),
+        has_constant_history=per_lane(is_constant),
+        pieces=ring.pieces,
+        total=ring.total,
+        baseline=jnp.broadcast_to(baseline, state.shape),
+        code=code,
     )
 
 

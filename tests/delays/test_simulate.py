@@ -32,7 +32,7 @@ def assert_close(actual, desired, error):
 
 
 def runge_kutta(network, history, steps, h=1e-3):
-    """An independent solver: classical Runge-Kutta, with cubic Hermite interpolation of the past."""
+    """An independent solver: classical Runge-Kutta, with a cubic Hermite past."""
     W, delays, decay, bias = map(np.asarray, jax.tree.leaves(network))
     x, slope = np.zeros((2, steps + 2, len(W)))
     x[0], sender = history, np.arange(len(W))
@@ -110,6 +110,14 @@ def test_stiff_decay_takes_few_steps(rate):
     run = je.simulate(chain(weight=rate, decay=[1, rate]), [1, 0], [5])
     assert_close(run.ys[0, 1], rate / (rate - 1) * np.exp(0.73 - 5), 1e-7)
     assert run.steps < 150
+
+
+@pytest.mark.parametrize("offset", [1e-6, 1e-10])
+def test_leaving_an_unstable_equilibrium(offset):
+    history = offset * HISTORY
+    expected = runge_kutta(oscillator(), history, 10_000, 0.025)[-1]
+    assert abs(expected).max() > 0.5
+    assert_close(end(oscillator(), history, [250]), expected, 1e-4)
 
 
 def test_zero_decay():
