@@ -88,6 +88,21 @@ def triangularize(matrix: Float[Array, "m p lanes"], columns: int) -> Float[Arra
     return jnp.where(below[..., None], 0, matrix)
 
 
+def orthonormalize(
+    matrix: Float[Array, "n p lanes"],
+) -> tuple[Float[Array, "n p lanes"], Float[Array, "p p lanes"]]:
+    """The thin QR factorisation in each lane."""
+    n, p, lanes = matrix.shape
+    if p == 1:
+        length = jnp.sqrt(_pairwise(jnp.add, jnp.unstack(jnp.square(matrix))))
+        return jnp.where(length == 0, n**-0.5, matrix / length), length[None]
+    if lanes == 1 or n > _MAX_ELIMINATED:
+        q, r = jnp.linalg.qr(jnp.moveaxis(matrix, -1, 0))
+        return jnp.moveaxis(q, 0, -1), jnp.moveaxis(r, 0, -1)
+    rows = triangularize(jnp.concatenate([matrix, identity(n, matrix)], 1), p)
+    return rows[:p, p:].swapaxes(0, 1), rows[:p, :p]
+
+
 def diagonal(matrix: Float[Array, "n p lanes"]) -> Float[Array, "n lanes"]:
     """The main diagonal in each lane."""
     return jnp.diagonal(matrix).T

@@ -18,10 +18,10 @@ from ..core.results import Reason, fill_failures
 from ..core.threads import AbstractJob, run
 from ..core.tiles import own_bytes, update_in_tiles
 from ..networks.base import AbstractNetwork
-from .jobs import Found, OrbitJob, Progress, take_turn, tile_lanes
+from .jobs import Found, OrbitJob, Progress, take_turn
 from .newton import close_cycle
 from .settle import Mask, first_budget
-from .system import Cycle, System, Tolerance, flat_step
+from .system import Cycle, System, Tolerance, flat_step, tile_lanes
 
 Cycles = Float[Array, "*batch period n"]
 

@@ -14,11 +14,11 @@ from ..core.batches import Batch
 from ..core.linalg import contracts, peak
 from ..core.results import Reason
 from ..core.threads import AbstractJob
-from ..core.tiles import lane_count, on_cpu, own_bytes, update_in_tiles
+from ..core.tiles import on_cpu, own_bytes, update_in_tiles
 from ..networks.base import AbstractNetwork, flatten_state
 from .newton import Closed, close_cycle, draft_cycle, tame
 from .settle import Mask, Turn, first_budget, settle
-from .system import Cycle, State, System, Tolerance, flat_step
+from .system import Cycle, State, System, Tolerance, flat_step, tile_lanes
 
 _WIDE_STEPS, _NARROW_LANES = 256, 40
 
@@ -43,16 +43,6 @@ class Progress(NamedTuple):
     gap: Array
     periods: Array
     found: Array
-
-
-def tile_lanes(batch: Batch, size: int, period: int, matrices: int = 0) -> int:
-    """The lanes of a tile of networks that holds `matrices` Jacobians for each step."""
-    arguments = batch.unpack()
-    itemsize = arguments["inputs"].dtype.itemsize
-    weights = own_bytes(Batch.of(network=(arguments["network"], None)))
-    hot = max(weights, 8 * matrices * size * size * itemsize) + 4 * size * itemsize
-    total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
-    return lane_count(batch.size, hot, total)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,10 +1,5 @@
 """`periodic_orbit`: its arguments, defaults and result."""
 
-import math
-from typing import Any
-
-import jax
-import numpy as np
 from jaxtyping import ArrayLike, Float, PyTree
 
 from ..core.batches import Batch
@@ -12,14 +7,12 @@ from ..core.checks import as_count, float_dtype
 from ..core.results import Result, fill_failures, warn_of_failures
 from ..core.threads import is_transformed, run
 from ..networks.base import AbstractNetwork
-from ..networks.wrapped import from_step
+from .arguments import as_network, as_tolerance, state_size
 from .hoist import hoist_closure
 from .implicit import differentiable_orbits
 from .jobs import OrbitJob
 from .orbit import Orbit
-from .system import Tolerance
 
-_DEFAULT_TOLERANCES = {8: Tolerance(1e-12, 1e-15), 4: Tolerance(2e-6, 1e-10)}
 _RUN_STEPS, _MIN_RUN_PERIODS = 8192, 64
 
 
@@ -85,33 +78,3 @@ def periodic_orbit(
     warn_of_failures("periodic_orbit", result)
     states = network.unflatten_state(states)
     return Orbit(states, outputs, found.residual, found.success, result, found.settled, period)
-
-
-def as_network(network: Any) -> AbstractNetwork:
-    """Accept any object that has a `step` and a `rest_state`."""
-    if isinstance(network, AbstractNetwork):
-        return network
-    if not (hasattr(network, "step") and hasattr(network, "rest_state")):
-        raise TypeError(
-            f"network is a {type(network).__name__}, but one with a step and a rest_state was "
-            "expected; wrap a function with from_step"
-        )
-    return from_step(jax.tree_util.Partial(type(network).step, network), network.rest_state)
-
-
-def state_size(network: AbstractNetwork) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(network.rest_state))
-
-
-def as_tolerance(rtol: float | None, atol: float | None, dtype: np.dtype) -> Tolerance:
-    """Check the tolerances, and supply those of the dtype."""
-    default = _DEFAULT_TOLERANCES[dtype.itemsize]
-    tolerance = Tolerance(
-        default.rtol if rtol is None else float(rtol), default.atol if atol is None else float(atol)
-    )
-    if not (all(0 <= value < math.inf for value in tolerance) and any(tolerance)):
-        raise ValueError(
-            f"rtol is {tolerance.rtol} and atol is {tolerance.atol}, but both must be finite and "
-            "not negative, and one must be positive"
-        )
-    return tolerance

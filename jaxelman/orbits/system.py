@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from ..core.batches import Batch
 from ..core.linalg import identity
-from ..core.tiles import in_each_lane
+from ..core.tiles import in_each_lane, lane_count, own_bytes
 from ..networks.base import AbstractNetwork, flatten_state
 
 State = Float[Array, "n lanes"]
@@ -108,3 +109,13 @@ class Tolerance(NamedTuple):
     def at(self, size: Float[Array, " lanes"]) -> Float[Array, " lanes"]:
         """The residual allowed in an orbit whose largest entry is `size`."""
         return self.atol + self.rtol * size
+
+
+def tile_lanes(batch: Batch, size: int, period: int, matrices: int = 0) -> int:
+    """The lanes of a tile of networks that holds `matrices` Jacobians for each step."""
+    arguments = batch.unpack()
+    itemsize = arguments["inputs"].dtype.itemsize
+    weights = own_bytes(Batch.of(network=(arguments["network"], None)))
+    hot = max(weights, 8 * matrices * size * size * itemsize) + 4 * size * itemsize
+    total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
+    return lane_count(batch.size, hot, total)
