@@ -1,1 +1,6 @@
-"""Model files, plots and the command line."""
+"""Model files, built-in examples, plots and the command line."""
+
+import lazy_loader
+
+# The plots load on first use, as matplotlib is slow to import.
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=["plot"])

@@ -1,0 +1,172 @@
+"""The periodic orbit of a discrete network, with its multipliers and certificates."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from ...core.results import Reason
+from ...networks.base import AbstractNetwork
+from ...networks.elman import AbstractElman, OHFElman
+from ...networks.layered import LayeredNetwork
+from ...orbits.floquet import Spectrum, floquet
+from ...orbits.orbit import Orbit
+from ...orbits.periodic import periodic_orbit
+from ...proofs.certify import certify
+from ...proofs.discrete import Certificate
+from ...proofs.orbit import OrbitCertificate, certify_orbit
+from .output import MAX_ROWS, complex_text, decimals, omitted, table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Beyond this many entries in the orbit's Jacobians, its proof would take minutes.
+MAX_PROOF_ENTRIES = 2**23
+_COLUMNS_SHOWN, _COLUMNS_A_TABLE, _MULTIPLIERS_SHOWN = 16, 8, 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DiscreteAnalysis:
+    """Anything that could not be computed is None, and `notes` says why."""
+
+    network: AbstractNetwork
+    inputs: Float[np.ndarray, "period r"]
+    orbit: Orbit
+    spectrum: Spectrum | None
+    certificate: Certificate | None
+    orbit_certificate: OrbitCertificate | None
+    notes: list[str]
+
+    @classmethod
+    def of(
+        cls, network: AbstractNetwork, inputs: Any, guess: np.ndarray | None, prove: bool
+    ) -> Self:
+        orbit = periodic_orbit(network, inputs, guess)
+        spectrum = floquet(network, inputs, orbit) if orbit.success else None
+        certificate, orbit_certificate, notes = None, None, []
+        if orbit.success and guess is None and not orbit.settled:
+            notes.append("The run from rest was not seen to settle on this orbit.")
+        if prove and isinstance(network, AbstractElman | LayeredNetwork):
+            certificate = certify(network, len(inputs))
+            if len(inputs) * _width(network) ** 2 > MAX_PROOF_ENTRIES:
+                notes.append(
+                    "The orbit is too large to prove here: call certify_orbit from Python."
+                )
+            elif orbit.success:
+                orbit_certificate = certify_orbit(network, inputs, orbit)
+        elif prove:
+            notes.append("There is no certificate, since the proofs do not cover gated cells.")
+        return cls(network, inputs, orbit, spectrum, certificate, orbit_certificate, notes)
+
+    @property
+    def failure(self) -> str:
+        reason = Reason(int(self.orbit.result))
+        return f"no periodic orbit: {reason.message}" if reason else ""
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """The paper's variables for k = 0..N. Its row k is our row k - 1."""
+        network, states, outputs = self.network, self.orbit.states, self.orbit.outputs
+        if isinstance(network, AbstractElman):
+            contexts, fed_back = np.split(np.asarray(states), [network.hidden_size], axis=-1)
+            x = jax.jit(jax.vmap(AbstractElman.hidden, (None, 0, 0)))(
+                network, contexts, self.inputs
+            )
+            columns = {"x": x, "xC": contexts, "y": outputs}
+            columns |= {"yC": fed_back} if isinstance(network, OHFElman) else {}
+        else:
+            columns = {"state": states, "y": outputs}
+        rows = np.arange(-1, len(self.inputs))
+        return {name: np.asarray(values)[rows] for name, values in columns.items()}
+
+    def record(self) -> dict[str, Any]:
+        orbit, spectrum = self.orbit, self.spectrum
+        rows = {"k": np.arange(orbit.period + 1), **self.columns()} if spectrum else None
+        return {
+            "model": type(self.network).__name__,
+            "period": orbit.period,
+            "inputs": self.inputs,
+            "success": orbit.success,
+            "result": Reason(int(orbit.result)).name,
+            "residual": orbit.residual,
+            "settled": orbit.settled,
+            "orbit": rows,
+            "multipliers": spectrum and np.asarray(spectrum.multipliers, complex),
+            "exponents": spectrum and spectrum.exponents,
+            "stable": spectrum and spectrum.stable,
+            "certificate": self.certificate,
+            "orbit_certificate": self.orbit_certificate,
+            "notes": self.notes,
+        }
+
+    def text(self) -> str:
+        found = [self._orbit_text(), _spectrum_text(self.spectrum)] if self.spectrum else []
+        parts = [self._title(), *found, self.certificate, self.orbit_certificate, *self.notes]
+        return "\n\n".join(str(part) for part in parts if part is not None)
+
+    def draw(self, figure: "Figure") -> None:
+        from .. import plot
+
+        is_graph = isinstance(self.network, LayeredNetwork)
+        figure.set_size_inches(13, 7.5 if is_graph else 4)
+        axes = figure.subplot_mosaic("ggg;" * is_graph + "osm")
+        plot.orbit(self.orbit, axes["o"])
+        plot.orbit(self.orbit, axes["s"], of="states")
+        if self.spectrum:
+            plot.multipliers(self.spectrum, axes["m"])
+        if is_graph:
+            plot.graph(self.network, axes["g"])
+
+    def _title(self) -> str:
+        network = self.network
+        if isinstance(network, LayeredNetwork):
+            return network.describe()
+        hidden = f"{network.hidden_size} hidden, " if isinstance(network, AbstractElman) else ""
+        outputs = self.orbit.outputs.shape[-1]
+        return f"{type(network).__name__}: {network.in_size} in, {hidden}{outputs} out"
+
+    def _orbit_text(self) -> str:
+        orbit, columns = self.orbit, self.columns()
+        tables: list[dict[str, np.ndarray]] = [{}]
+        for name, values in columns.items():
+            cells = decimals(values[:MAX_ROWS, :_COLUMNS_SHOWN]).T
+            if tables[-1] and len(tables[-1]) + len(cells) > _COLUMNS_A_TABLE:
+                tables.append({})
+            for index, column in enumerate(cells):
+                if len(tables[-1]) == _COLUMNS_A_TABLE:
+                    tables.append({})
+                tables[-1][f"{name}{index + 1}"] = column
+        texts = (
+            table(
+                ["k", *part], [[str(k), *row] for k, row in enumerate(np.array([*part.values()]).T)]
+            )
+            for part in tables
+        )
+        hidden = sum(max(values.shape[1] - _COLUMNS_SHOWN, 0) for values in columns.values())
+        return (
+            f"Orbit of period {orbit.period}, with residual {orbit.residual:.1e}\n"
+            + "\n\n".join(texts)
+            + omitted(orbit.period + 1 - MAX_ROWS, "rows")
+            + omitted(hidden, "columns")
+        )
+
+
+def _width(network: AbstractElman | LayeredNetwork) -> int:
+    """The size of the state, or the number of neurons if that is greater."""
+    layers = network.as_layered().layers.values()
+    return max(len(network.rest_state), sum(layer.size for layer in layers))
+
+
+def _spectrum_text(spectrum: Spectrum) -> str:
+    multipliers, exponents = np.asarray(spectrum.multipliers), np.asarray(spectrum.exponents)
+    rows = [
+        [complex_text(z), f"{abs(z):.6g}", f"{exponent:.6g}"]
+        for z, exponent in zip(multipliers[:_MULTIPLIERS_SHOWN], exponents, strict=False)
+    ]
+    verdict = "stable" if spectrum.stable else "unstable" if exponents[0] > 0 else "marginal"
+    return (
+        f"Floquet multipliers: the orbit is {verdict}\n"
+        + table(["multiplier", "modulus", "exponent per step"], rows)
+        + omitted(len(multipliers) - len(rows), "multipliers")
+    )

@@ -1,0 +1,181 @@
+"""The `jaxelman` command. Each command imports what it needs, so that `--help` is quick."""
+
+import contextlib
+import io
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from .examples import EXAMPLES, summary
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from .files.models import Model
+
+NO_RESULT, BAD_INPUT = 1, 2
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="NAME_OR_FILE",
+        help=f"A .toml, .npz, .mat or .safetensors file, or one of {', '.join(EXAMPLES)}.",
+    ),
+]
+InputsOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="One period of the input, a row for each step: .csv, .txt, .npy, .npz, .mat or .toml.",
+    ),
+]
+PlotOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Draw the result in a .png, .svg or .pdf file.")
+]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # reports hold signs that old code pages lack
+    app(arguments, prog_name="jaxelman")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jaxelman {metadata.version('jaxelman')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Periodic orbits, equilibria and proofs for recurrent and delayed networks.
+
+    Try `jaxelman analyze ohf`, then `jaxelman template ohf > mine.toml`.
+    """
+
+
+@app.command()
+def analyze(
+    model: ModelArgument,
+    inputs: InputsOption = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, in full precision.")] = False,
+    plot: PlotOption = None,
+    proofs: Annotated[bool, typer.Option(help="Whether to compute certificates.")] = True,
+    histories: Annotated[
+        int | None, typer.Option(min=1, help="Random histories of a delayed network. [default: 60]")
+    ] = None,
+    duration: Annotated[float | None, typer.Option(help="How long to run each history.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of the random histories.")] = 0,
+) -> None:
+    """Print a network's orbit or equilibria, with certificates."""
+    with _session():
+        from ..networks.base import AbstractNetwork
+        from .analysis.output import to_json
+
+        figure = _new_figure(plot)
+        read = _read(model, inputs)
+        if isinstance(read.network, AbstractNetwork):
+            from .analysis.discrete import DiscreteAnalysis
+
+            if histories or duration:
+                raise ValueError(f"{model}: --histories and --duration are for delayed networks")
+            analysis = DiscreteAnalysis.of(read.network, read.inputs, read.guess, proofs)
+        else:
+            from .analysis.delayed import HISTORIES, DelayedAnalysis
+
+            if duration is not None and not 0 < duration < float("inf"):
+                raise ValueError(f"--duration is {duration}, but it must be positive and finite")
+            starts = histories or (HISTORIES if read.histories is None else read.histories)
+            duration = duration or read.duration
+            analysis = DelayedAnalysis.of(read.network, starts, duration, seed, proofs)
+        print(to_json(analysis.record()) if json else analysis.text())
+        if analysis.failure:
+            _stop(f"{model}: {analysis.failure}", NO_RESULT)
+        if figure and plot:
+            analysis.draw(figure)
+            figure.savefig(plot)
+
+
+@app.command()
+def template(
+    name: Annotated[str, typer.Argument(help=f"One of {', '.join(EXAMPLES)}.")] = "ohf",
+) -> None:
+    """Print a built-in example's model file, to start your own from."""
+    if name not in EXAMPLES:
+        _stop(f"{name} is not an example; choose one of {', '.join(EXAMPLES)}", BAD_INPUT)
+    print(EXAMPLES[name].read_text("utf-8"), end="")
+
+
+@app.command()
+def examples() -> None:
+    """List the built-in examples."""
+    for name in EXAMPLES:
+        print(f"{name:12}{summary(name)}")
+
+
+@contextlib.contextmanager
+def _session() -> Iterator[None]:
+    """Compute in float64, and turn a complaint about the input into one line."""
+    import jax
+
+    from ..core.results import NumericalWarning
+
+    jax.config.update("jax_enable_x64", True)
+    try:
+        with warnings.catch_warnings(action="ignore", category=NumericalWarning):  # reports say it
+            yield
+    except BrokenPipeError:
+        raise
+    except (ValueError, OSError) as error:
+        _stop(str(error), BAD_INPUT)
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    print("error:", *message.split(), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def _read(model: str, inputs: Path | None) -> "Model":
+    from ..networks.base import AbstractNetwork
+    from .files.models import read_model
+
+    read = read_model(model, inputs)
+    if isinstance(read.network, AbstractNetwork) and read.inputs is None:
+        raise ValueError(
+            f"{model}: the key inputs is missing; give one period of the input, a row for each "
+            "step, with --inputs FILE" + " or under that key" * (not model.endswith(".safetensors"))
+        )
+    return read
+
+
+def _new_figure(path: Path | None) -> "Figure | None":
+    """An empty figure, once it is clear that it can be saved. That spares a wasted run."""
+    if path is None:
+        return None
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained", dpi=150)
+    if path.suffix.lower()[1:] not in figure.canvas.get_supported_filetypes():
+        raise ValueError(f"{path}: --plot cannot write this ending; use .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ValueError(f"{path}: the folder {path.parent} does not exist; create it first")
+    return figure

@@ -1,0 +1,228 @@
+"""Runs, equilibria, roots and certificates of delayed networks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgb
+from matplotlib.patches import Patch, Rectangle
+
+from ...core.checks import as_count
+from ...core.host import as_host_array
+from ...delays.equilibria import Equilibria
+from ...delays.equilibria import equilibria as find_equilibria
+from ...delays.networks import AbstractDelayedNetwork
+from ...delays.roots import Roots
+from ...delays.simulate import Run, simulate
+from ...proofs.delayed import DelayedCertificate
+from ..destinations import FAILED, UNSETTLED, default_duration, destinations, reach
+from .style import (
+    BLACK,
+    BLUE,
+    GREY,
+    LIGHT_GREY,
+    ORANGE,
+    VERMILION,
+    axes,
+    chosen,
+    colour,
+    legend,
+    require_single,
+)
+
+
+def time_courses(
+    run: Run,
+    ax: Axes | None = None,
+    *,
+    neurons: Sequence[int] | None = None,
+    equilibria: Equilibria | None = None,
+) -> Axes:
+    """Draw the states of a run, or of a batch of runs, against time.
+
+    Args:
+        run: What `simulate` returns.
+        ax: Where to draw.
+        neurons: Which neurons, each in its own colour. All by default.
+        equilibria: If given, each run has the colour of the equilibrium at which it ends.
+    """
+    ys = _members(run)
+    neurons = chosen("neurons", neurons, ys.shape[-1])
+    by_end = None if equilibria is None else _colours_by_end(run, equilibria)
+    ax = axes(ax)
+    for place, neuron in enumerate(neurons):
+        curves = np.stack(np.broadcast_arrays(np.asarray(run.ts), ys[..., neuron]), axis=-1)
+        _draw_curves(ax, curves, by_end or colour(place), None if by_end else _name(neuron))
+    ax.set(xlabel="time $t$", ylabel=_name(neurons[0]) if len(neurons) == 1 else "state")
+    ax.margins(x=0)
+    if len(neurons) > 1:
+        legend(ax)
+    return ax
+
+
+def phase(
+    run: Run,
+    ax: Axes | None = None,
+    *,
+    neurons: tuple[int, int] = (0, 1),
+    equilibria: Equilibria | None = None,
+    start: float = 0.0,
+) -> Axes:
+    """Draw runs in the plane of two neurons.
+
+    Args:
+        run: What `simulate` returns.
+        ax: Where to draw.
+        neurons: The neurons along the two axes.
+        equilibria: If given, they are marked, and colour the runs that end at them.
+        start: Earlier times are left out.
+    """
+    ys = _members(run)
+    plane = _plane(neurons, ys.shape[-1])
+    ax = axes(ax)
+    shades = BLUE if equilibria is None else _colours_by_end(run, equilibria)
+    _draw_curves(ax, ys[:, np.asarray(run.ts) >= start][..., plane], shades)
+    if equilibria is not None:
+        _mark_equilibria(ax, equilibria, plane)
+    ax.set(xlabel=_name(plane[0]), ylabel=_name(plane[1]), title="Phase picture")
+    legend(ax)
+    return ax
+
+
+def roots(roots: Roots, ax: Axes | None = None) -> Axes:
+    """Draw what `characteristic_roots` returns in the complex plane."""
+    z = np.ravel(np.asarray(roots.roots, complex))
+    ax = axes(ax)
+    ax.axvline(0, color=GREY, linestyle="--", linewidth=1)
+    groups = {
+        "decaying": (z[np.real(z) < 0], BLUE, "o"),
+        "not decaying": (z[np.real(z) >= 0], VERMILION, "X"),
+    }
+    for label, (members, shade, marker) in groups.items():
+        if len(members):
+            ax.scatter(np.real(members), np.imag(members), c=shade, marker=marker, label=label)
+    ax.set(xlabel="real part", ylabel="imaginary part", title="Rightmost characteristic roots")
+    legend(ax)
+    return ax
+
+
+def envelopes(certificate: DelayedCertificate, ax: Axes | None = None, *, pair: int = 0) -> Axes:
+    """Draw the envelope curves of one pair of a MAM's neurons, with the boxes where they cross.
+
+    Args:
+        certificate: What `certify` returns for a MAM.
+        ax: Where to draw.
+        pair: An index into `certificate.paper.pairs`.
+    """
+    if getattr(certificate, "paper", None) is None or certificate.paper is None:
+        raise ValueError("certificate has no envelope curves, which need a MAM that meets H1")
+    drawn = certificate.paper.pairs[chosen("pair", pair, len(certificate.paper.pairs))[0]]
+    x, y = map(_name, drawn.neurons)
+    ax = axes(ax)
+    ax.fill_between(*drawn.h_curves, color=BLUE, alpha=0.3, label=f"$H^\\pm$({x})")
+    ax.fill_betweenx(*drawn.g_curves, color=ORANGE, alpha=0.3, label=f"$G^\\pm$({y})")
+    ax.plot(drawn.h_curves[0], drawn.h_curves[1:].T, color=BLUE, linewidth=1.2)
+    ax.plot(drawn.g_curves[1:].T, drawn.g_curves[0], color=ORANGE, linewidth=1.2)
+    styles = ("-", "invariant box"), (":", "middle box"), ("-", None)
+    for box, (line, label) in zip(drawn.boxes, styles, strict=False):
+        corner, sides = tuple(box[:, 0]), np.ptp(box, axis=1)
+        ax.add_patch(Rectangle(corner, *sides, fill=False, linestyle=line, label=label, zorder=3))
+    if drawn.holds:
+        ax.scatter(*drawn.witnesses.T, c=BLACK, marker="x", label="witness")
+    verdict = "H2 is proved" if drawn.holds else "H2 is not proved"
+    ax.set(xlabel=x, ylabel=y, title=f"Envelope curves: {verdict}")
+    legend(ax)
+    return ax
+
+
+def basins(
+    network: AbstractDelayedNetwork,
+    ax: Axes | None = None,
+    *,
+    neurons: tuple[int, int] = (0, 1),
+    through: Any = None,
+    limits: Any = None,
+    resolution: int = 120,
+    duration: float | None = None,
+    equilibria: Equilibria | None = None,
+) -> Axes:
+    """Colour a plane of constant histories by the equilibrium that each reaches.
+
+    Args:
+        network: One delayed network.
+        ax: Where to draw.
+        neurons: The neurons whose history varies along the two axes.
+        through: A state that gives the other neurons' history. Zero by default.
+        limits: `((left, right), (bottom, top))`. By default the equilibria fit with room to spare.
+        resolution: The number of histories along each axis.
+        duration: How long to run. By default 30 times the longest delay or time constant.
+        equilibria: The network's equilibria, if you have them. They are marked in projection.
+    """
+    require_single("network", network.batch_shape)
+    plane = _plane(neurons, network.size)
+    found = find_equilibria(network) if equilibria is None else equilibria
+    limits = np.outer(reach(found)[plane], [-1, 1]) if limits is None else limits
+    limits = as_host_array("limits", limits, (2, 2))
+    x, y = np.linspace(limits[:, 0], limits[:, 1], as_count("resolution", resolution, 2)).T
+    histories = np.zeros((len(y), len(x), network.size))
+    histories += 0 if through is None else as_host_array("through", through, (network.size,))
+    histories[..., plane] = np.stack(np.meshgrid(x, y), axis=-1)
+    ts = np.linspace(0.9, 1, 8) * (default_duration(network) if duration is None else duration)
+    ends = destinations(simulate(network, histories, ts, rtol=1e-4, atol=1e-5), found)
+
+    present, which = np.unique(ends, return_inverse=True)
+    shades = np.array([to_rgb(shade) for shade in _end_colours(present, found)])
+    ax = axes(ax)
+    ax.pcolormesh(x, y, shades[which], rasterized=True)
+    _mark_equilibria(ax, found, plane)
+    names = {UNSETTLED: "not settled", FAILED: "failed"}
+    keys = [
+        Patch(color=shade, label=names.get(end, f"to equilibrium {end}"))
+        for end, shade in zip(present, shades, strict=True)
+    ]
+    ax.set(xlim=limits[0], ylim=limits[1], title="Basins of attraction")
+    ax.set(xlabel=f"history of {_name(plane[0])}", ylabel=f"history of {_name(plane[1])}")
+    legend(ax, keys + ax.get_legend_handles_labels()[0])
+    return ax
+
+
+def _name(neuron: int) -> str:
+    return f"$x_{{{neuron}}}$"
+
+
+def _members(run: Run) -> np.ndarray:
+    return np.reshape(np.asarray(run.ys), (-1, *run.ys.shape[-2:]))
+
+
+def _plane(neurons: Sequence[int], size: int) -> list[int]:
+    plane = chosen("neurons", neurons, size)
+    if len(plane) != 2 or plane[0] == plane[1]:
+        raise ValueError(f"neurons is {neurons}, but two different neurons were expected")
+    return plane
+
+
+def _draw_curves(ax: Axes, curves: np.ndarray, colours: Any, label: str | None = None) -> None:
+    width = 1.5 if len(curves) == 1 else 0.7
+    ax.add_collection(LineCollection(list(curves), colors=colours, linewidths=width, label=label))
+    ax.autoscale_view()
+
+
+def _end_colours(ends: np.ndarray, found: Equilibria) -> list[str]:
+    """The stable equilibria take the first colours, so that every plot agrees on them."""
+    places = np.argsort(np.argsort(~found.stable, kind="stable"))
+    others = {UNSETTLED: GREY, FAILED: LIGHT_GREY}
+    return [others[end] if end < 0 else colour(int(places[end])) for end in ends.ravel()]
+
+
+def _colours_by_end(run: Run, found: Equilibria) -> list[str]:
+    return _end_colours(destinations(run, found), found)
+
+
+def _mark_equilibria(ax: Axes, found: Equilibria, plane: list[int]) -> None:
+    groups = {"stable": (found.stable, BLACK, "w"), "not stable": (~found.stable, "w", BLACK)}
+    for label, (members, face, edge) in groups.items():
+        if members.any():
+            points = found.points[members][:, plane].T
+            ax.scatter(*points, s=50, c=face, edgecolors=edge, zorder=3, label=label)

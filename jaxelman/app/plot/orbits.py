@@ -1,0 +1,110 @@
+"""Periodic orbits and their multipliers."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Circle
+from matplotlib.ticker import MaxNLocator
+
+from ...orbits.floquet import Spectrum
+from ...orbits.orbit import Orbit
+from .style import (
+    BLUE,
+    COLOURS,
+    GREY,
+    MARKERS,
+    VERMILION,
+    axes,
+    chosen,
+    colour,
+    legend,
+    require_single,
+)
+
+_MOST_MARKED_STEPS = 64
+# Multipliers further out than this are drawn at this distance, so that the circle stays visible.
+_FARTHEST = 5
+
+
+def orbit(
+    orbit: Orbit,
+    ax: Axes | None = None,
+    *,
+    of: Literal["outputs", "states"] = "outputs",
+    channels: Sequence[int] | None = None,
+    periods: int = 1,
+) -> Axes:
+    """Draw an orbit against the step k, closing the cycle.
+
+    Args:
+        orbit: One orbit. Index a batch first.
+        ax: Where to draw.
+        of: Whether to draw `orbit.outputs[k]` or `orbit.states[k]`.
+        channels: Which of their entries. All by default.
+        periods: How many periods to show.
+    """
+    if of not in ("outputs", "states"):
+        raise ValueError(f"of is {of!r}, but 'outputs' or 'states' was expected")
+    require_single("orbit", orbit.success.shape)
+    if not orbit.success:
+        raise ValueError(f"orbit holds nothing to draw ({orbit.result})")
+    leaves = jax.tree.leaves(getattr(orbit, of))
+    values = np.hstack([np.reshape(leaf, (orbit.period, -1)) for leaf in leaves])
+    steps = np.arange(periods * orbit.period + 1)
+    ax = axes(ax)
+    noun = of.removesuffix("s")
+    draw_channels(ax, values[steps % orbit.period], noun, channels)
+    ax.set(ylabel=noun, title=f"Orbit of period {orbit.period}")
+    legend(ax)
+    return ax
+
+
+def draw_channels(
+    ax: Axes, values: np.ndarray, noun: str, channels: Sequence[int] | None = None
+) -> None:
+    """Draw the columns of `values` against the step, with labels if they are few."""
+    channels = chosen("channels", channels, values.shape[1])
+    few = len(channels) <= len(COLOURS)
+    for place, channel in enumerate(channels):
+        ax.plot(
+            values[:, channel],
+            color=colour(place),
+            marker=MARKERS[place] if few and len(values) <= _MOST_MARKED_STEPS + 1 else "",
+            markersize=4,
+            linewidth=1.5 if few else 0.7,
+            label=f"{noun} {channel}" if few else None,
+        )
+    ax.set_xlabel("step $k$")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+
+
+def multipliers(spectrum: Spectrum, ax: Axes | None = None) -> Axes:
+    """Draw Floquet multipliers in the complex plane, with the unit circle.
+
+    Args:
+        spectrum: What `floquet` returns. A batch is drawn as one cloud.
+        ax: Where to draw.
+    """
+    z = np.ravel(np.asarray(spectrum.multipliers, complex))
+    z = z[~np.isnan(abs(z))]
+    modulus = abs(z)
+    z = np.where(modulus > _FARTHEST, _FARTHEST * np.exp(1j * np.angle(z)), z)
+    ax = axes(ax)
+    ax.add_patch(Circle((0, 0), 1, fill=False, color=GREY, linestyle="--", label="unit circle"))
+    groups = {
+        "inside": (modulus < 1, BLUE, "o"),
+        "on or outside": ((modulus >= 1) & (modulus <= _FARTHEST), VERMILION, "X"),
+        f"beyond {_FARTHEST}, drawn at {_FARTHEST}": (modulus > _FARTHEST, VERMILION, "^"),
+    }
+    for label, (members, shade, marker) in groups.items():
+        if members.any():
+            points = np.real(z[members]), np.imag(z[members])
+            ax.scatter(*points, c=shade, marker=marker, edgecolors="w", linewidths=0.4, label=label)
+    edge = 1.12 * abs(z).max(initial=1)
+    ax.set(xlim=(-edge, edge), ylim=(-edge, edge), aspect="equal", title="Floquet multipliers")
+    ax.set(xlabel="real part", ylabel="imaginary part")
+    legend(ax)
+    return ax

@@ -1,0 +1,53 @@
+"""What the plots share: colours, axes and legends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ...core.checks import as_count
+
+# The palette of Okabe and Ito, with its faint yellow last.
+COLOURS = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#F0E442"
+BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION, BLACK, YELLOW = COLOURS
+GREY, LIGHT_GREY = "#777777", "#DDDDDD"
+MARKERS = "osD^vPX*"
+
+
+def axes(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
+    """The given axes, or those of a new figure."""
+    if ax is None:
+        import matplotlib.pyplot as plt  # not at the top: callers with axes need no backend
+
+        return plt.subplots(layout="constrained", figsize=size)[1]
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax is a {type(ax).__name__}, but matplotlib axes were expected")
+    return ax
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def legend(ax: Axes, handles: Sequence[Any] | None = None, **options: Any) -> None:
+    """A legend beside the axes, where it hides nothing. A long one is left out."""
+    handles = ax.get_legend_handles_labels()[0] if handles is None else handles
+    if 0 < len(handles) <= 2 * len(COLOURS):
+        place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}
+        ax.legend(handles=handles, frameon=False, **place, **options)
+
+
+def chosen(name: str, indices: Sequence[int] | int | None, size: int) -> list[int]:
+    """Check a choice among `size` channels. None chooses all."""
+    if indices is None:
+        return list(range(size))
+    picked = [as_count(f"an entry of {name}", index, 0) for index in np.ravel(indices)]
+    if not picked or max(picked) >= size:
+        raise ValueError(f"{name} is {indices}, but numbers from 0 to {size - 1} were expected")
+    return picked
+
+
+def require_single(name: str, batch_shape: tuple[int, ...]) -> None:
+    if batch_shape:
+        raise ValueError(f"{name} is a batch of shape {batch_shape}, but one member was expected")
