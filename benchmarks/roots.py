@@ -1,9 +1,10 @@
-"""Time `characteristic_roots` beside tdscontrol, then `equilibria` and `certify_orbit`.
+"""Time `characteristic_roots` beside tdscontrol, then `equilibria` and the proofs.
 
-python -m benchmarks.roots [roots] [equilibria] [orbits]
+python -m benchmarks.roots [roots] [equilibria] [orbits] [contraction]
 """
 
 import sys
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -177,8 +178,27 @@ def time_orbits():
             print_row(seed, float(radius), overall, period, proof.attracting, *numbers)
 
 
+def time_contraction():
+    print_header(
+        "certify and contraction for Elman networks, in ms",
+        *("units", "networks", "certify", "contraction", "its gradient", "signed=False"),
+    )
+    gradient = jax.jit(jax.grad(lambda network: je.contraction(network).sum()))
+    for size, count in ((3, 1), (32, 1), (128, 1), (8, 200)):
+        A = np.random.default_rng(0).normal(size=(count, size, size)) / size**0.5 / 3
+        network = je.Elman.from_weights(A, np.ones((size, 1)), alpha=0.3)
+        calls = je.certify, je.contraction, gradient, partial(je.contraction, signed=False)
+        times = best_times({call: partial(call, network) for call in calls}, budget=0.5)
+        print_row(size, count, *(1e3 * time for time in times.values()))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    tables = {"roots": time_roots, "equilibria": time_equilibria, "orbits": time_orbits}
+    tables = {
+        "roots": time_roots,
+        "equilibria": time_equilibria,
+        "orbits": time_orbits,
+        "contraction": time_contraction,
+    }
     for table in sys.argv[1:] or tables:
         tables[table]()

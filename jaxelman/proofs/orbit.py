@@ -14,8 +14,9 @@ from .report import at_least, at_most, report, verdict
 from .step_form import Provable, StepForm, host_form, require_provable
 from .tube import Linearisation, Tube, growth_rate, prove_tube
 
-# Where each tried rate lies between the orbit's own and 1. Near 1 gives large basins.
-_RATE_SHARES = (0.5, 0.05)
+# Where each tried rate lies between the orbit's own and 1. A low one proves a low factor, and a
+# high one has well conditioned norms, which give large basins.
+_RATE_SHARES = (1.0, 0.5, 0.05)
 _NEWTON_STEPS = 12
 
 
@@ -77,6 +78,7 @@ def certify_orbit(
     require_provable("certify_orbit", network)
     dtype = float_dtype(network, inputs)
     inputs = as_host_array("inputs", inputs, ("period", network.in_size))
+    inputs = inputs.astype(dtype).astype(np.float64)  # as the network rounds them
     size = len(network.rest_state)
     states = as_host_array("orbit", getattr(orbit, "states", orbit), ("N", size), finite=False)
     period = states.shape[-2]
@@ -88,16 +90,14 @@ def certify_orbit(
 
     def member(network: Provable, inputs: np.ndarray, orbit: np.ndarray) -> OrbitCertificate:
         inputs = np.tile(inputs, (period // len(inputs), 1))
-        # The claims hold both for the inputs as given and as the network rounds them.
-        both = Interval.of(inputs) | Interval.of(inputs.astype(dtype))
-        return _certify(host_form(network), both, orbit)
+        return _certify(host_form(network), inputs, orbit)
 
     return for_each_member(
         "certify_orbit", member, network=(network, None), inputs=(inputs, 2), orbit=(states, 2)
     )
 
 
-def _certify(form: StepForm, inputs: Interval, hint: np.ndarray) -> OrbitCertificate:
+def _certify(form: StepForm, inputs: np.ndarray, hint: np.ndarray) -> OrbitCertificate:
     period, size = hint.shape
     if (entries := period * max(size, len(form.bias)) ** 2) > MAX_ENTRIES:
         raise ValueError(f"the orbit's Jacobians have {entries} entries, over {MAX_ENTRIES}")
@@ -132,19 +132,19 @@ def _certify(form: StepForm, inputs: Interval, hint: np.ndarray) -> OrbitCertifi
     return OrbitCertificate(period, True, found.error_bound, True, basin, *factors)
 
 
-def _residuals(form: StepForm, inputs: Interval, states: np.ndarray) -> tuple[Interval, Interval]:
+def _residuals(form: StepForm, inputs: np.ndarray, states: np.ndarray) -> tuple[Interval, Interval]:
     following, z = form.step(states, inputs)
     return following - np.roll(states, -1, 0), z
 
 
-def _linearise(form: StepForm, inputs: Interval, states: np.ndarray) -> Linearisation:
+def _linearise(form: StepForm, inputs: np.ndarray, states: np.ndarray) -> Linearisation:
     residuals, z = _residuals(form, inputs, states)
     slopes = form.activations.slopes(z).centre
     feedback = form.feedback.each(Interval.of).absorb(Interval.of(slopes))
     return Linearisation(residuals, z, slopes, feedback)
 
 
-def _polish(form: StepForm, inputs: Interval, states: np.ndarray) -> np.ndarray:
+def _polish(form: StepForm, inputs: np.ndarray, states: np.ndarray) -> np.ndarray:
     """Newton's method on the whole cycle, for as long as it lowers the residual."""
     residuals, z = _residuals(form, inputs, states)
     for _ in range(_NEWTON_STEPS):
@@ -162,8 +162,8 @@ def _polish(form: StepForm, inputs: Interval, states: np.ndarray) -> np.ndarray:
 def _best_tube(cycle: Linearisation, form: StepForm, rate: float) -> Tube | None:
     tubes = (prove_tube(cycle, form.activations, rate + s * (1 - rate)) for s in _RATE_SHARES)
     tubes = [tube for tube in tubes if tube is not None]
-    if not tubes:  # the slowest rate has the best conditioned norms
-        return prove_tube(cycle, form.activations, 1.0)
+    if not tubes:
+        return None
     widest = max(tubes, key=lambda tube: tube.basin)
     # An orbit that starts in the widest basin is that basin's orbit.
     same = [widest, *(tube for tube in tubes if tube.error <= widest.basin)]

@@ -112,10 +112,10 @@ class StepForm:
         inside = {name for names in self.graph.split.cores for name in names}
         return np.r_[(slice(0), *(s for name, s in self.graph.spans.items() if name not in inside))]
 
-    def step(self, states: np.ndarray, inputs: Interval) -> tuple[Interval, Interval]:
+    def step(self, states: np.ndarray, inputs: np.ndarray) -> tuple[Interval, Interval]:
         """Enclose the next states, and the neurons' inputs z, for rows of states and inputs."""
         F, G, H, E, depth = self.feedback
-        given = Interval.concatenate([Interval.of(states), inputs], -1)
+        given = Interval.of(np.concatenate([states, inputs], -1))
         z = drive = given @ np.concatenate([H, self.B], -1).T + self.bias
         for _ in range(depth - 1):  # each pass makes one more stage of layers right
             z = drive + self.activations.values(z) @ E.T

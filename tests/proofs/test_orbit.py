@@ -176,10 +176,9 @@ def test_a_trained_network_that_fails_every_global_test():
 
 
 def test_float32_orbits_are_measured_against_the_exact_network(float32):
-    weight, u = float(np.float32(0.3)), 0.1
-    proof = je.certify_orbit(neuron(0.3, activation="identity"), [[u]], jnp.array([[1 / 7]]))
-    for given in (u, float(np.float32(u))):
-        assert abs(given / (1 - weight) - float(np.float32(1 / 7))) <= proof.error_bound < 1e-7
+    weight, u, state = np.float32([0.3, 0.1, 1 / 7]).tolist()
+    proof = je.certify_orbit(neuron(0.3, activation="identity"), [[0.1]], jnp.array([[1 / 7]]))
+    assert 0 <= proof.error_bound - abs(u / (1 - weight) - state) < 1e-14
     assert proof.attracting
 
 
