@@ -76,7 +76,7 @@ def _rows(array: Array, rows: Array | np.ndarray | slice) -> Array:
     return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _tile(batch: Batch, members: Int[Array, " lanes"]) -> dict[str, PyTree]:
+def tile_of(batch: Batch, members: Int[Array, " lanes"]) -> dict[str, PyTree]:
     """The arguments of some members, lanes last. A shared array gets a single lane."""
     chosen = select(batch.replace([*map(jnp.asarray, batch.arrays)]), members)
     return batch.unpack(
@@ -141,7 +141,7 @@ def _update_one_tile(
     work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None
 ) -> Record:
     members = jnp.arange(lanes) % batch.size
-    arguments = _tile(batch, members)
+    arguments = tile_of(batch, members)
 
     def turn(carry: tuple[Record, Array]) -> tuple[Record, Array]:
         old, wanted = carry
@@ -167,7 +167,7 @@ def _update_from_queue(
         taken = jnp.minimum(waiting, lanes)
         # Spare lanes repeat real members, so they need no mask and are never slower.
         members = _rows(queue, wrap(head + jax.lax.rem(lane, taken)))
-        tile, again = work(_record_tile(record, members), **_tile(batch, members))
+        tile, again = work(_record_tile(record, members), **tile_of(batch, members))
         members, again = jnp.where(lane < taken, members, count), again & (lane < taken)
 
         def store(whole: Array, part: Array) -> Array:

@@ -43,7 +43,9 @@ class MultiplierJob(AbstractJob):
         return self.size * own_bytes(batch)
 
     def begin(self, batch: Batch) -> tuple[Complex[Array, "*batch n"], None, None]:
-        def work(logs: Array, network: AbstractNetwork, inputs: Array, states: Cycle, **_: Array) -> tuple:
+        def work(
+            logs: Array, network: AbstractNetwork, inputs: Array, states: Cycle, **_: Array
+        ) -> tuple:
             product = _converged_product(System.of(network, inputs), states, lanes)
             return _log_eigenvalues(product), False
 
@@ -85,14 +87,11 @@ def _converged_product(system: System, states: Cycle, lanes: int) -> _Product:
         count, product = carry
         spread = _block_scales(product) - product.logs
         # The QR algorithm keeps the relative accuracy of rows that are graded over such a range.
-        limit = -np.log(jnp.finfo(states.dtype).eps) * SPREAD
+        limit = -np.log(jnp.finfo(states.dtype).eps) / 2
         return (count == 0) | (count < _MAX_PASSES) & jnp.any(_finite_or_zero(spread) > limit)
 
     start = _Product(generic_basis(n, n, lanes, states.dtype), 0 * eye[0], eye, eye)
     return jax.lax.while_loop(unfinished, one_pass, (0, start))[1]
-
-
-SPREAD = 1.0
 
 
 def _finite_or_zero(array: Array) -> Array:
