@@ -1,0 +1,123 @@
+"""Levenberg-Marquardt and L-BFGS, as steps that try one point each.
+
+A line search would make every member of a batch wait for the slowest. Here a member that rejects
+its trial only shortens its next step.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import optax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+_LBFGS = optax.scale_by_lbfgs(memory_size=24)
+_FIRST_DAMPING = 1e-2
+_PATIENCE = 10  # steps in a row without progress
+
+
+class Point(NamedTuple):
+    """What an objective knows at one place. A loss that is not finite rules the place out."""
+
+    x: Float[Array, " p"]
+    loss: Float[Array, ""]
+    gradient: Float[Array, " p"]
+    curvature: Float[Array, "p p"] | None  # positive semidefinite; None selects L-BFGS
+    notes: PyTree  # handed to the next evaluation, as a warm start is
+
+
+Objective = Callable[[Float[Array, " p"], PyTree], Point]
+
+
+class _Marquardt(NamedTuple):
+    damping: Float[Array, ""]
+    rejections: Int[Array, ""]
+
+    def propose(self, point: Point) -> Array:
+        assert point.curvature is not None
+        size, numbers = len(point.x), jnp.finfo(point.x.dtype)
+        ridge = self.damping * jnp.trace(point.curvature) / size + numbers.tiny**0.5
+        damped = point.curvature + ridge * jnp.eye(size, dtype=point.x.dtype)
+        return -jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), point.gradient)
+
+    def learn(self, point: Point, trial: Point, accepted: Array) -> "_Marquardt":
+        step = trial.x - point.x
+        promised = -step @ (point.gradient + point.curvature @ step / 2)  # pyright: ignore
+        share = jnp.nan_to_num((point.loss - trial.loss) / promised, nan=1.0).clip(0, 1)
+        eased = jnp.maximum(1 - (2 * share - 1) ** 3, 0.2)
+        factor = jnp.where(accepted, eased, 2 ** (1 + self.rejections).astype(step.dtype))
+        damping = jnp.clip(self.damping * factor, jnp.finfo(step.dtype).eps / 16, 1e16)
+        return _Marquardt(damping, jnp.where(accepted, 0, self.rejections + 1))
+
+
+class _QuasiNewton(NamedTuple):
+    direction: Float[Array, " p"]
+    length: Float[Array, ""]
+    memory: optax.ScaleByLBFGSState
+
+    def propose(self, point: Point) -> Array:
+        return -self.length * self.direction
+
+    def learn(self, point: Point, trial: Point, accepted: Array) -> "_QuasiNewton":
+        # Powell's damping keeps the curvature positive, which a line search would otherwise do.
+        step, change = trial.x - point.x, trial.gradient - point.gradient
+        foreseen = -self.length * point.gradient
+        bend, least = step @ change, 0.2 * (step @ foreseen)
+        share = jnp.where(bend < least, 4 * least / (5 * least - bend), 1)
+        change = share * change + (1 - share) * foreseen
+        memory = self.memory._replace(updates=trial.gradient - change)
+        direction, memory = _LBFGS.update(trial.gradient, memory, trial.x)
+        taken = _QuasiNewton(direction, jnp.ones_like(self.length), memory)  # pyright: ignore
+        return choose(accepted, taken, self._replace(length=self.length / 4))
+
+
+class Search(NamedTuple):
+    """The best point so far, and what the method remembers."""
+
+    point: Point
+    method: _Marquardt | _QuasiNewton
+    idle: Int[Array, ""]
+
+    @property
+    def done(self) -> Bool[Array, "..."]:
+        return self.idle >= _PATIENCE
+
+
+def begin(x: Float[Array, " p"], notes: PyTree, second_order: bool) -> Search:
+    """A search whose first step evaluates `x`. So the objective is compiled only once."""
+    zeros, one = jnp.zeros_like(x), jnp.ones((), x.dtype)
+    if second_order:
+        curvature, method = jnp.outer(zeros, zeros), _Marquardt(_FIRST_DAMPING * one, jnp.int32(0))
+    else:
+        memory = _LBFGS.init(x)
+        memory = memory._replace(weights_memory=memory.weights_memory.astype(x.dtype))  # pyright: ignore
+        curvature, method = None, _QuasiNewton(zeros, one, memory)
+    return Search(Point(x, jnp.inf * one, zeros, curvature, notes), method, jnp.int32(0))
+
+
+def advance(objective: Objective, search: Search, rtol: float = 0.0, atol: float = 0.0) -> Search:
+    """Try one more point. A gain below `atol + rtol * abs(loss)` does not count as progress."""
+    point, method, idle = search
+    with jax.default_matmul_precision("highest"):
+        step = method.propose(point)
+        usable = jnp.isfinite(step).all()
+        trial = objective(point.x + jnp.where(usable, step, 0), point.notes)
+        finite = jnp.isfinite(trial.loss) & jnp.isfinite(trial.gradient).all()
+        accepted = usable & finite & (trial.loss < point.loss)
+        method = method.learn(point, trial, accepted)
+    progressed = accepted & (point.loss - trial.loss > atol + rtol * abs(trial.loss))
+    stranded = ~accepted & jnp.isinf(point.loss)
+    idle = jnp.where(progressed, 0, jnp.where(stranded, _PATIENCE, idle + 1))
+    return Search(choose(accepted, trial, point), method, idle)
+
+
+def choose(condition: Bool[Array, ""], chosen: PyTree, other: PyTree) -> PyTree:
+    """`jnp.where` for whole pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def pick(members: PyTree, index: Int[Array, ""] | int) -> PyTree:
+    """One member of a pytree whose arrays share a first axis."""
+    return jax.tree.map(lambda leaf: leaf[index], members)
