@@ -31,6 +31,7 @@ class Activation:
         slope_range: Maps the ends of intervals to bounds on every difference quotient on them.
         value_range: Maps the ends of intervals to bounds on the function's values on them.
         range_error: The relative error of the two ranges. Proofs widen them by this much.
+        recipe: The arguments of the call of `from_named` that made it, if one did.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Activation:
     slope_range: Range | None = None
     value_range: Range | None = None
     range_error: float = 4 * LIBRARY_ERROR
+    recipe: tuple | None = dataclasses.field(default=None, init=False, compare=False)
 
     def __post_init__(self) -> None:
         if np.shape(self.bounds) != (2,) or not self.bounds[0] <= self.bounds[1]:
@@ -83,6 +85,17 @@ class Activation:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The built-in ranges are closures, which pickle cannot store.
+        if self.recipe is not None:
+            return Activation.from_named, self.recipe
+        if NAMED.get(self.name) == self:
+            return _as_activation, ("name", self.name)
+        return super().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict) -> "Activation":
+        return self  # a copy of its function would be another function to jit
 
 
 def _increasing(function: Callable[[np.ndarray], np.ndarray], underflow: float = 0.0) -> Range:
@@ -167,7 +180,10 @@ def _weighted_sum(
     name = (name + plus(offset)).replace("+ -", "- ")
     activation = Activation(name, function, (-math.inf, math.inf), slope_range, value_range, 0)
     extent = activation.values(Interval.everything())
-    return dataclasses.replace(activation, bounds=(float(extent.low), float(extent.high)))
+    activation = dataclasses.replace(activation, bounds=(float(extent.low), float(extent.high)))
+    scale, gain, shift = zip(*terms, strict=True)
+    object.__setattr__(activation, "recipe", (base, gain, shift, scale, offset))
+    return activation
 
 
 ActivationLike = str | Activation | Callable[[Array], Array]

@@ -19,7 +19,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..core.activations import Activations
+from ..core.activations import NAMED, Activation, Activations
 from ..core.checks import is_concrete
 from ..delays.networks import MAM, DelayedNetwork
 from ..networks.elman import Elman, OHFElman
@@ -29,6 +29,7 @@ from ..networks.torch_import import from_torch
 
 FORMAT = "jaxelman"
 VERSION = 1
+_RECIPE = "name", "gain", "shift", "scale", "offset"
 
 Model = Elman | OHFElman | LayeredNetwork | GatedNetwork | DelayedNetwork | MAM
 Arrays = dict[str, np.ndarray]
@@ -80,7 +81,8 @@ def load(path: str | os.PathLike) -> Model:
     if (model := metadata.get("model")) not in codecs:
         raise ValueError(f"{path} holds the unknown model {model!r}; try upgrading jaxelman")
     try:
-        return _fill(codecs[model].blank(json.loads(metadata["structure"]), arrays), arrays)
+        structure = json.loads(metadata["structure"], object_hook=_revive)
+        return _fill(codecs[model].blank(structure, arrays), arrays)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged, and holds no valid {model}: {cause}") from error
@@ -157,14 +159,27 @@ def _fill(blank: Model, arrays: Arrays) -> Model:
     return network
 
 
-def _names(activations: Activations) -> str | list[str]:
-    if not activations.is_built_in:
+def _names(activations: Activations) -> Any:
+    kinds = [*map(_name, activations.kinds)]
+    return kinds[0] if len(kinds) == 1 else [kinds[index] for index in activations.choice]
+
+
+def _name(activation: Activation) -> str | Structure:
+    if activation.recipe is not None:
+        base, *numbers = activation.recipe
+        return dict(zip(_RECIPE, (_name(base), *numbers), strict=True))
+    if NAMED.get(activation.name) != activation:
         raise ValueError(
-            f"the activation {activations} cannot be saved: it is a function, and a file holds no "
-            "code, so only the named activations can"
+            f"the activation {activation} cannot be saved: it is a function, and a file holds no "
+            "code, so only named activations and those from Activation.from_named can"
         )
-    names = [kind.name for kind in activations.per_neuron]
-    return names[0] if len(activations.kinds) == 1 else names
+    return activation.name
+
+
+def _revive(table: Structure) -> Any:
+    """Turn the JSON of a recipe back into its activation, and leave other tables alone."""
+    is_recipe = tuple(table) == _RECIPE and not isinstance(table["gain"], dict)
+    return Activation.from_named(**table) if is_recipe else table
 
 
 def _zeros(array: np.ndarray, rank: int) -> np.ndarray:

@@ -1,5 +1,7 @@
+import copy
 import json
 import os
+import pickle
 from pathlib import Path
 
 import equinox as eqx
@@ -48,6 +50,9 @@ MODELS = {
     "ohf": lambda: je.OHFElman.from_weights(
         normal(3, 3), normal(3, 2), normal(2, 3), normal(2, 2), 0.1, 0.2, output_activation="relu"
     ),
+    "derived activation": lambda: elman(
+        activation=[je.Activation.from_named("tanh", 4, [-4, 4], 0.5, 1), "relu", "relu"]
+    ),
     "graph": graph,
     "gru": lambda: je.from_torch({"weight_ih": normal(6, 1), "weight_hh": normal(6, 2)}),
     "lstm": lstm,
@@ -82,6 +87,18 @@ def test_a_model_comes_back_bit_for_bit(name, path):
     je.save(str(path), model)
     assert_same_bits(je.load(str(path)), model)
     assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_survives_pickle_and_deepcopy(name):
+    model = MODELS[name]()
+    assert_same_bits(pickle.loads(pickle.dumps(model)), model)
+    assert_same_bits(copy.deepcopy(model), model)
+
+
+def test_a_users_activation_survives_pickle_and_deepcopy():
+    assert_same_bits(pickle.loads(pickle.dumps(model := elman(activation=abs))), model)
+    assert_same_bits(copy.deepcopy(model := elman(activation=lambda x: x / 2)), model)
 
 
 def test_a_version_1_file_still_loads():
