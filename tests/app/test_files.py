@@ -98,6 +98,15 @@ def test_toml_as_people_write_it(text, tmp_path):
     assert model.inputs.tolist() == [[1], [1 / 3]]
 
 
+def test_an_activation_may_have_a_gain(tmp_path):
+    text = (
+        DELAYED + 'activation = [{name = "tanh", gain = 4, shift = [-4, 4], scale = "1/2"}, "relu"]'
+    )
+    kinds = read_model(write(tmp_path, text)).network.activation.per_neuron
+    assert kinds[0].function(0.3) == pytest.approx((np.tanh(1.2 - 4) + np.tanh(1.2 + 4)) / 2)
+    assert kinds[1].name == "relu"
+
+
 def test_synapses_may_repeat_a_pair(tmp_path):
     text = 'size = 2\nsynapses = [[0, 1, 2, "1/2"], [0, 1, -1, 3]]\nhistories = [1, 2]'
     model = read_model(write(tmp_path, text))
@@ -114,6 +123,9 @@ def test_synapses_may_repeat_a_pair(tmp_path):
         '"left";"right"\n0,5;1\n-2;0,25',
         "# written by savetxt\n  5e-1   1.0\n -2.0   2.5e-1 \n",
         "0.5\t1\t\n-2\t0.25\t\n",
+        ",0,1\n0,0.5,1.0\n1,-2.0,0.25\n",
+        '"","V1","V2"\n"1",0.5,1\n"2",-2,0.25\n',
+        "０．５,１\n-2,0.25\n",
     ],
 )
 def test_tables_of_inputs(text, tmp_path):
@@ -194,7 +206,15 @@ def test_a_bad_file_gets_one_line(text, words, command, tmp_path):
 
 @pytest.mark.parametrize(
     "text, word",
-    [("NA\n1\n", "'NA'"), ('1\n""\n2\n', "''"), ("0,5\n1,5\n", "1 column"), ("u\n", "empty")],
+    [
+        ("NA\n1\n", "line 1 holds 'NA'"),
+        ("u\n#DIV/0!\n1\n", "line 2 holds '#DIV/0!'"),
+        ("u\nabout 0.5\n1\n", "line 2 holds 'about'"),
+        ("l,2\n1,2\n", "line 1 holds 'l'"),
+        ('u\n""\n2\n', "line 2 holds ''"),
+        ("0,5\n1,5\n", "1 column"),
+        ("u\n", "empty"),
+    ],
 )
 def test_a_bad_table_of_inputs_is_named(text, word, command, tmp_path):
     path = write(tmp_path, text, "u.csv")

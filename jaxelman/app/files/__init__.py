@@ -1,1 +1,1 @@
-"""Model files: `formats` reads one, `entries` checks its values, and `models` builds from them."""
+"""Model files: `formats` and `tables` read one, `entries` checks it, and `models` builds from it."""

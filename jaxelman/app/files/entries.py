@@ -2,10 +2,13 @@
 
 import difflib
 import reprlib
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from ...core.activations import Activation
 
 # What the papers and other tools call our keys. These are suggested, never assumed.
 _USUAL_NAMES = {
@@ -112,13 +115,12 @@ class Entries:
     def text(self, key: str, default: str = "") -> str:
         return _text(self.prefix + key, self.values.get(key, default))
 
-    def activation(self, key: str, default: str) -> str | list[str]:
-        """One name, or one for each neuron."""
+    def activation(self, key: str, default: str) -> Any:
+        """One activation, or a list with one for each neuron."""
         value = _plain(self.values.get(key, default))
         items = value if isinstance(value, list) else [value]
-        names = [_text(self.prefix + key, item).lower() for item in items]
-        names = [_ACTIVATION_SYNONYMS.get(name, name) for name in names]
-        return names[0] if len(names) == 1 else names
+        kinds = [_activation(self.prefix + key, item) for item in items]
+        return kinds[0] if len(kinds) == 1 else kinds
 
     def table(self, key: str) -> "Entries":
         return _as_table(self.prefix + key, self.values[key])
@@ -146,7 +148,8 @@ class Entries:
 
 def parse_number(text: str) -> float:
     """Read a decimal or a fraction such as "1/3"."""
-    top, slash, bottom = text.replace("\N{MINUS SIGN}", "-").partition("/")
+    plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    top, slash, bottom = plain.partition("/")
     if slash and not float(bottom):
         raise ValueError(f"{text} divides by zero")
     return float(top) / float(bottom) if slash else float(top)
@@ -208,6 +211,21 @@ def _text(name: str, value: Any) -> str:
     if not isinstance(value, str | bytes):
         raise ValueError(f"{name} is {reprlib.repr(value)}; write a name in quotes")
     return (value.decode() if isinstance(value, bytes) else value).strip()
+
+
+def _activation(name: str, value: Any) -> str | Activation:
+    """A name, or a table with the arguments of `Activation.from_named`."""
+    if not isinstance(value, dict):
+        text = _text(name, value).lower()
+        return _ACTIVATION_SYNONYMS.get(text, text)
+    table = _as_table(name, value)
+    table.expect(("name",), ("gain", "shift", "scale", "offset"))
+    terms = {key: table.vector(key) for key in ("gain", "shift", "scale") if key in table}
+    base: Any = _activation(f"{name}.name", table.text("name"))
+    try:
+        return Activation.from_named(base, **terms, offset=table.number("offset", 0.0))
+    except ValueError as error:
+        raise ValueError(f"in {name}, {error}") from None
 
 
 def _as_table(name: str, value: Any) -> Entries:

@@ -1,6 +1,5 @@
 """Read TOML, NumPy, MATLAB and delimited text files into dictionaries."""
 
-import csv
 import math
 import re
 import tomllib
@@ -14,14 +13,12 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from .entries import is_number
+from .tables import read_table
 
 MAX_TEXT_BYTES = 16 * 2**20
 MAX_BINARY_BYTES = 256 * 2**20
 
 Document = dict[str, Any]
-
-_MISSING_VALUES = {"na", "n/a", "#n/a", "null", "none"}
 
 
 def read_document(path: Path) -> Document:
@@ -157,27 +154,7 @@ def _from_matlab(value: Any) -> Any:
 
 
 def _delimited(path: Path) -> Document:
-    lines = [line for line in _text(path).splitlines() if line.strip()]
-    lines = [line.strip(" ") for line in lines if not line.lstrip().startswith(("# ", "%"))]
-    delimiter = next((mark for mark in ";\t," if lines and mark in lines[-1]), " ")
-    try:
-        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
-    except csv.Error as error:
-        raise ValueError(f"it is not a table ({error}); write one row of numbers a line") from None
-    if delimiter == ";":  # spreadsheets part cells so where the comma is the decimal mark
-        rows = [[cell.replace(",", ".") for cell in row] for row in rows]
-    rows = [row for row in rows if any(row) or len(row) == 1]
-    start = next((index for index, row in enumerate(rows) if _is_data(row)), len(rows))
-    rows = rows[start:]
-    if rows and not any(row[-1] for row in rows):  # each line ends with a delimiter
-        rows = [row[:-1] for row in rows]
-    return {"inputs": rows}
-
-
-def _is_data(row: list[str]) -> bool:
-    """Whether a row is past any title and header, though it may hold a mistake."""
-    cells = [cell.strip().lower() for cell in row if cell.strip()]
-    return not cells or any(cell in _MISSING_VALUES for cell in cells) or is_number(cells[0])
+    return {"inputs": read_table(_text(path))}
 
 
 _READERS = {
