@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import optax
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=24)
-_FIRST_DAMPING = 1e-2
+FIRST_DAMPING = 1e-2  # relative to the mean curvature
 _PATIENCE = 10  # steps in a row without progress
 
 
@@ -85,11 +85,13 @@ class Search(NamedTuple):
         return self.idle >= _PATIENCE
 
 
-def begin(x: Float[Array, " p"], notes: PyTree, second_order: bool) -> Search:
+def begin(
+    x: Float[Array, " p"], notes: PyTree, second_order: bool, damping: ArrayLike = FIRST_DAMPING
+) -> Search:
     """A search whose first step evaluates `x`. So the objective is compiled only once."""
     zeros, one = jnp.zeros_like(x), jnp.ones((), x.dtype)
     if second_order:
-        curvature, method = jnp.outer(zeros, zeros), _Marquardt(_FIRST_DAMPING * one, jnp.int32(0))
+        curvature, method = jnp.outer(zeros, zeros), _Marquardt(damping * one, jnp.int32(0))
     else:
         memory = _LBFGS.init(x)
         memory = memory._replace(weights_memory=memory.weights_memory.astype(x.dtype))  # pyright: ignore

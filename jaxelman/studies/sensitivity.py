@@ -81,5 +81,6 @@ def orbit_jacobian(run: Run, x: Vector, state: Vector) -> tuple[Vector, Float[Ar
     """
     residuals, rows, ends = run_jacobian(run, x, state)
     p, eye = len(x), jnp.eye(len(state), dtype=state.dtype)
-    shifts = jnp.linalg.solve((eye - ends[p:]).T, ends[:p].T).T
+    # A solve with this many columns would wait for LAPACK's threads.
+    shifts = ends[:p] @ jnp.linalg.inv(eye - ends[p:])
     return residuals, rows[:p] + shifts @ rows[p:]

@@ -1,0 +1,128 @@
+"""What `design_input` minimises: the loss of an orbit that follows the input."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ..core.fields import member_field
+from ..core.results import Result
+from ..networks.base import AbstractNetwork
+from ..orbits.orbit import Orbit
+from ..orbits.system import flat_step
+from .descent import Point
+from .limits import Inputs, Limits
+from .sensitivity import Vector, as_rows, flat_run, orbit_jacobian
+
+
+class WarmStart(NamedTuple):
+    """What one input's orbit tells of the next one's."""
+
+    state: Float[Array, " n"]
+    inverse: Float[Array, "n n"]  # estimates that of I minus the period map's derivative
+    size: Float[Array, ""]  # of the orbit's states, which sets the tolerance
+
+
+class Problem(eqx.Module):
+    """A checked task. The unknowns `x` are the inputs in one row, in units of `limits.scale`."""
+
+    network: AbstractNetwork
+    target: Float[Array, "*#batch period m"] | None = member_field(2)
+    weights: Float[Array, "*#batch period m"] | None = member_field(2)
+    own_loss: Callable[[Orbit, Inputs], Array] | None
+    limits: Limits
+    second_order: bool = eqx.field(static=True)
+
+    def inputs(self, x: Vector) -> Inputs:
+        return self.limits.filter(self.limits.scale * x.reshape(self.limits.low.shape))
+
+    def unknowns(self, u: Inputs) -> Vector:
+        return (u / self.limits.scale).ravel()
+
+    def residuals(self, outputs: Float[Array, "period m"]) -> Vector:
+        assert self.weights is not None
+        return (jnp.sqrt(self.weights / self.weights.sum()) * (outputs - self.target)).ravel()
+
+    def loss(self, orbit: Orbit, u: Inputs) -> Float[Array, ""]:
+        if self.own_loss is None:
+            return jnp.square(self.residuals(as_rows(orbit.outputs))).sum()
+        loss = jnp.asarray(self.own_loss(orbit, u), u.dtype)
+        if loss.ndim:
+            raise ValueError(f"loss returned shape {loss.shape}, but one number was expected")
+        return loss
+
+    def evaluate(self, x: Vector, warm: WarmStart) -> Point:
+        """The loss and its implicit derivatives. It is infinite if the orbit was lost."""
+        u, eps = self.inputs(x), jnp.finfo(x.dtype).eps
+        warm, found = _follow(lambda s: flat_run(self.network, u, s)[1], warm, eps**0.8)
+        if self.second_order:
+            residuals, rows = orbit_jacobian(self._residuals_from, x, warm.state)
+            loss, gradient, curvature = (
+                residuals @ residuals,
+                2 * rows @ residuals,
+                2 * rows @ rows.T,
+            )
+        else:
+            (loss, end), pull = jax.vjp(self._loss_from, x, warm.state)
+            one, adjoint = jnp.ones_like(loss), WarmStart(0 * end, warm.inverse.T, 0 * warm.size)
+            adjoint, _ = _follow(lambda costate: pull((one, costate))[1], adjoint, eps**0.5)
+            gradient, curvature = pull((one, adjoint.state))[0], None
+            warm = warm._replace(inverse=adjoint.inverse.T)
+        return Point(x, jnp.where(found, loss, jnp.inf), gradient, curvature, warm)
+
+    def _residuals_from(self, x: Vector, state: Vector) -> tuple[Vector, Vector]:
+        """The residuals over one period, and the state after it."""
+        outputs, end = flat_run(self.network, self.inputs(x), state)
+        return self.residuals(outputs), end
+
+    def _loss_from(self, x: Vector, state: Vector) -> tuple[Array, Vector]:
+        """The loss of one period, and the state after it."""
+
+        def visit(state: Vector, u: Vector) -> tuple[Vector, tuple]:
+            following, y = flat_step(self.network, state, u)
+            return following, (state, y)
+
+        u, yes = self.inputs(x), jnp.bool(True)
+        end, (states, outputs) = jax.lax.scan(visit, state, u)
+        states, gap = self.network.unflatten_state(states), abs(end - state).max()
+        orbit = Orbit(states, outputs, gap, yes, Result(jnp.int8(0)), yes, len(u))
+        return self.loss(orbit, u), end
+
+
+def _follow(
+    function: Callable[[Vector], Vector], warm: WarmStart, rtol: float
+) -> tuple[WarmStart, Bool[Array, ""]]:
+    """Find a fixed point by Broyden's method, and say whether that worked.
+
+    The inverse that it learns is handed on. So after a small change it needs a few calls, however
+    slowly `function` contracts.
+    """
+
+    class Turn(NamedTuple):
+        warm: WarmStart
+        defect: Vector
+        step: Vector
+        error: Float[Array, ""]
+        count: int | Array
+
+    def unfinished(turn: Turn) -> Array:
+        return (turn.error > rtol) & (turn.count < 24 + 2 * len(warm.state))
+
+    def advance(turn: Turn) -> Turn:
+        (state, inverse, size), step = turn.warm, turn.step
+        image = function(state)
+        defect, direction = image - state, step / abs(step).max()
+        foreseen = inverse @ (turn.defect - defect)
+        change = jnp.outer((step - foreseen) / (direction @ foreseen), direction @ inverse)
+        inverse += jnp.where(jnp.isfinite(change.sum()), change, 0)
+        error = abs(defect).max() / (jnp.maximum(size, abs(image).max()) + jnp.finfo(size).tiny)
+        step = inverse @ defect
+        return Turn(WarmStart(state + step, inverse, size), defect, step, error, turn.count + 1)
+
+    zeros = jnp.zeros_like(warm.state)
+    turn = jax.lax.while_loop(unfinished, advance, Turn(warm, zeros, zeros, 1 + 0 * warm.size, 0))
+    # Rounding over a long period can exceed the tolerance.
+    return turn.warm, turn.error <= 100 * rtol

@@ -1,0 +1,135 @@
+"""One round of the search for an input: all restarts descend side by side.
+
+The limits enter as an augmented Lagrangian, whose multipliers stay fixed within the round.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from .descent import FIRST_DAMPING, Point, Search, advance, begin
+from .design_problem import Problem, WarmStart
+from .limits import Inputs, Pair
+from .sensitivity import Vector
+
+_LEAST_GAIN = 1e-9  # relative to the loss
+# After a hop, a pull towards a quiet input keeps the first steps out of saturation. It starts at
+# this multiple of the loss before the hop, fades by this factor, and ends after this many steps.
+_PULL, _FADE, _PULLED_STEPS = 30, 0.6, 10
+
+
+class Start(NamedTuple):
+    """Where one restart begins a round."""
+
+    inputs: Inputs
+    states: Float[Array, "period n"]
+    loss: Float[Array, ""]
+    shifts: Pair  # the Lagrange multipliers, over the stiffness
+    stiffness: Float[Array, ""]  # of the penalty; NaN lets the first gradient set it
+    radius: Float[Array, ""]  # how far an unknown may move
+    hop: Bool[Array, ""]  # whether to jump away from `inputs` first
+    slack: Vector  # a direction in which the loss is nearly flat
+
+
+class End(NamedTuple):
+    """Where it ends."""
+
+    inputs: Inputs  # not yet exactly within the limits
+    state: Vector
+    stiffness: Float[Array, ""]
+    slack: Vector
+    converged: Bool[Array, ""]
+
+
+class _Notes(NamedTuple):
+    warm: WarmStart
+    stiffness: Float[Array, ""]
+    age: Int[Array, ""]
+
+
+def descend(
+    problem: Problem,
+    starts: Start,
+    active: Bool[Array, " restarts"],
+    goal: Float[Array, ""],
+    max_steps: Int[Array, ""],
+    key: PRNGKeyArray,
+) -> tuple[End, Int[Array, ""]]:
+    """Step until the active restarts converge, or one of them is well below `goal`."""
+
+    def step(start: Start, search: Search) -> Search:
+        return advance(lambda *at: _penalised(problem, start, *at), search, rtol=_LEAST_GAIN)
+
+    def unfinished(carry: tuple[Search, Array]) -> Array:
+        searches, steps = carry
+        arrived = searches.point.loss * searches.point.notes.stiffness <= goal / 4
+        return (steps < max_steps) & (active & ~searches.done).any() & ~(active & arrived).any()
+
+    x = jax.vmap(problem.unknowns)(starts.inputs)
+    normal = jax.random.normal(key, (len(x), 2, x.shape[1] + 1), x.dtype)
+    noise, chances = normal[..., 1:], jax.scipy.special.ndtr(normal[..., 0])
+    searches = jax.vmap(_begin, (None, 0, 0, 0))(problem, starts, noise[:, 0], chances)
+    searches, steps = jax.lax.while_loop(
+        unfinished,
+        lambda carry: (jax.vmap(step)(starts, carry[0]), carry[1] + 1),
+        (searches, jnp.int32(0)),
+    )
+    return jax.vmap(_end, (None, 0, 0))(problem, searches, noise[:, 1]), steps
+
+
+def _begin(problem: Problem, start: Start, noise: Vector, chances: Float[Array, " 2"]) -> Search:
+    x, states, damping = problem.unknowns(start.inputs), start.states, FIRST_DAMPING
+    if problem.second_order:
+        # A near miss is mostly a fold of the map from inputs to outputs. Jump along it, or anywhere.
+        centre, spread = _centre_and_spread(problem, start.inputs)
+        along = x + (1 + 3 * chances[0]) * spread * start.slack
+        anywhere = 0.7 * jnp.clip(x - centre, -2 * spread, 2 * spread)
+        anywhere += centre + (0.3 + 0.5 * chances[0]) * spread * noise
+        x = jnp.where(start.hop, jnp.where(chances[1] < 0.5, along, anywhere), x)
+        share = start.loss / jnp.square(problem.residuals(jnp.zeros((), x.dtype))).sum()
+        damping = jnp.where(share < damping, share, damping)
+    warm = WarmStart(states[0], jnp.eye(states.shape[1], dtype=x.dtype), abs(states).max())
+    return begin(x, _Notes(warm, start.stiffness, jnp.int32(0)), problem.second_order, damping)
+
+
+def _centre_and_spread(problem: Problem, u: Inputs) -> tuple[Vector, Float[Array, ""]]:
+    """The unknowns of the mean input, and a typical distance from them that ignores spikes."""
+    centre = problem.unknowns(jnp.broadcast_to(u.mean(0), u.shape))
+    spread = jnp.square(jnp.sqrt(abs(problem.unknowns(u) - centre)).mean()) * 1.5
+    return centre, jnp.where(spread > 0, spread, 1)
+
+
+def _penalised(problem: Problem, start: Start, x: Vector, notes: _Notes) -> Point:
+    """The augmented Lagrangian over its stiffness, which rids it of the loss's own scale."""
+    _, loss, gradient, curvature, warm = problem.evaluate(x, notes.warm)
+    slope = abs(gradient).max() + abs(loss) / len(x)
+    stiffness = jnp.where(jnp.isnan(notes.stiffness), 4 * slope, notes.stiffness)
+    centre, spread = _centre_and_spread(problem, start.inputs)
+    pull = _PULL * start.loss / stiffness * _FADE ** notes.age.astype(x.dtype)
+    pull = jnp.where(start.hop & (notes.age < _PULLED_STEPS), pull, 0)
+
+    def penalty(x: Vector) -> Array:
+        excess = jnp.stack(problem.limits.excess(problem.inputs(x), start.shifts))
+        return jnp.square(excess).sum() / 2 + pull * jnp.square((x - centre) / spread).mean()
+
+    value, push = jax.value_and_grad(penalty)(x)
+    if curvature is not None:
+        curvature = curvature / stiffness + jax.hessian(penalty)(x)
+    within = abs(x - problem.unknowns(start.inputs)).max() <= start.radius
+    loss = jnp.where(within, loss / stiffness + value, jnp.inf)
+    notes = _Notes(warm, stiffness, notes.age + 1)
+    return Point(x, loss, gradient / stiffness + push, curvature, notes)
+
+
+def _end(problem: Problem, search: Search, noise: Vector) -> End:
+    x, loss, _, curvature, notes = search.point
+    slack = noise
+    if curvature is not None:
+        slack = jnp.linalg.solve(
+            curvature + 2 * loss / len(x) * jnp.eye(len(x), dtype=x.dtype), noise
+        )
+        slack = problem.unknowns(problem.inputs(slack))
+    slack = jnp.nan_to_num(slack / abs(slack).max())
+    return End(problem.inputs(x), notes.warm.state, notes.stiffness, slack, search.done)
