@@ -4,6 +4,7 @@ Run `python -m benchmarks.delays [SIZE ...]`. It needs the `benchmark` extra and
 """
 
 import argparse
+import functools
 import math
 import os
 import time
@@ -95,10 +96,13 @@ def compare(size, with_jitcdde):
         calls = {
             name: lambda run=run: [run(history) for history in probes] for name, run in runs.items()
         }
-        calls["batch"] = lambda run=runs["jaxelman"]: run(histories)
         few, mapped = histories[: 2 if size > 30 else 16], jax.jit(jax.vmap(runs["tvboptim"]))
-        calls["tvboptim batch"] = lambda mapped=mapped, few=few: mapped(few)
-        taken = best_times(calls, repeats=9)
+        batches = {
+            "batch": functools.partial(runs["jaxelman"], histories),
+            "tvboptim batch": functools.partial(mapped, few),
+        }
+        # Apart, since a batch flushes the caches that a single run would have warm.
+        taken = best_times(calls, repeats=25) | best_times(batches)
         one = {name: 1e3 * taken[name] / PROBES for name in runs}
         peer = min(value for name, value in one.items() if name != "jaxelman")
         peer_batch = min(peer, 1e3 * taken["tvboptim batch"] / len(few)) / cores

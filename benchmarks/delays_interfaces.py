@@ -11,8 +11,8 @@ import numpy as np
 
 import jaxelman as je
 
-from .delays import problem, timed
-from .timing import best_times, print_header, print_row
+from .delays import problem
+from .timing import best_times, print_header, print_row, seconds
 
 
 def calls(size):
@@ -53,8 +53,9 @@ def main():
     print_header("Ways to call", "Neurons", "Call", "First call, s", "Then, ms a trajectory")
     for size in sizes:
         for name, (call, count) in calls(size).items():
-            first = timed(call)[1]
-            print_row(size, name, first, 1e3 * best_times({name: call}, budget=1)[name] / count)
+            first = seconds(call)
+            warm = best_times({name: call}, repeats=100, budget=1)[name]
+            print_row(size, name, first, 1e3 * warm / count)
 
 
 if __name__ == "__main__":
