@@ -54,6 +54,13 @@ class Equilibria:
     def stable_for_all_delays(self) -> Bool[np.ndarray, " K"]:
         return self.evidence == M_MATRIX
 
+    def verdict(self, index: int) -> str:
+        """What is known of one equilibrium, in words."""
+        words = "stable" if self.stable[index] else "unstable"
+        words = UNDECIDED if self.evidence[index] == UNDECIDED else words
+        words += " for all delays" * bool(self.stable_for_all_delays[index])
+        return words + ", not proved" * (not self.proved[index])
+
     def __len__(self) -> int:
         return len(self.points)
 
@@ -62,11 +69,8 @@ class Equilibria:
         scope = "proved to be all" if self.complete else f"not proved to be all: {self.reason}"
         lines = [f"{len(self)} {noun}, {self.stable.sum()} stable ({scope})"]
         for index, point in enumerate(self.points[:_ROWS_SHOWN]):
-            verdict = "stable" if self.stable[index] else "unstable"
-            verdict = UNDECIDED if self.evidence[index] == UNDECIDED else verdict
-            verdict += " for all delays" * bool(self.stable_for_all_delays[index])
             place = " ".join(f"{x:9.5f}" for x in point[:8]) + " ..." * (len(point) > 8)
-            lines.append(f"  {place}   {verdict}" + ", not proved" * (not self.proved[index]))
+            lines.append(f"  {place}   {self.verdict(index)}")
         more = [f"  and {len(self) - _ROWS_SHOWN} more"] * (len(self) > _ROWS_SHOWN)
         return "\n".join(lines + more)
 

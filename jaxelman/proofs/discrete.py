@@ -94,7 +94,8 @@ class Certificate:
         return max(math.ceil((fall / -rate).high.min()), 0)
 
     def __repr__(self) -> str:
-        inputs = "periodic input" if self.period is None else f"input of period {self.period}"
+        any_period = self.unique or self.period is None
+        inputs = "periodic input" if any_period else f"input of period {self.period}"
         if self.unique:
             claim = f"every {inputs} has one orbit, which attracts every run"
         else:
@@ -110,6 +111,7 @@ class Certificate:
             f"loop {loop.layers}": f"{at_most(loop.comparison_factor)} by the comparison matrix, "
             f"{at_most(loop.signed_factor)} by a weighted 2-norm"
             for loop in self.loops
+            if loop.contraction < np.inf
         }
         applying = ", ".join(map(str, self.theorems)) or "none"
         paper = {"the paper's theorems that apply:": applying * ("A1" in self.conditions)}

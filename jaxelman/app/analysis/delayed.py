@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ...delays.equilibria import Equilibria, equilibria
-from ...delays.equilibria_stability import UNDECIDED
 from ...delays.networks import MAM, AbstractDelayedNetwork
 from ...delays.roots import Roots, characteristic_roots
 from ...delays.simulate import Run, simulate
@@ -103,7 +102,9 @@ class DelayedAnalysis:
             if neuron < shown - 1:
                 ax.set(xlabel="", xticklabels=[])
         if size > 1:
-            plot.phase(self.run, figure.add_subplot(grid[:, 1]), equilibria=self.found)
+            start = float(self.run.ts[-1]) / 12  # the paper draws times 5 to 60
+            ax = figure.add_subplot(grid[:, 1])
+            plot.phase(self.run, ax, equilibria=self.found, start=start)
 
     def _equilibria_text(self) -> str:
         found = self.found
@@ -115,7 +116,7 @@ class DelayedAnalysis:
         cells = decimals(found.points[shown, :_NEURONS_SHOWN], 6)
         header = ["", *(f"x{neuron}" for neuron in range(cells.shape[1])), "stability"]
         rows = [
-            [str(index), *point, _stability(found, index)]
+            [str(index), *point, found.verdict(index)]
             + ([_rightmost(self.roots[index])] if self.roots else [])
             + [str(reached[index])]
             for index, point in zip(shown, cells, strict=True)
@@ -140,13 +141,6 @@ class DelayedAnalysis:
         return "\n".join(
             [f"{len(ends)} constant histories, run to t = {self.run.ts[-1]:g}", *lines]
         )
-
-
-def _stability(found: Equilibria, index: int) -> str:
-    verdict = "stable" if found.stable[index] else "unstable"
-    verdict = UNDECIDED if found.evidence[index] == UNDECIDED else verdict
-    verdict += " for all delays" * bool(found.stable_for_all_delays[index])
-    return verdict + ", not proved" * (not found.proved[index])
 
 
 def _rightmost(roots: Roots) -> str:

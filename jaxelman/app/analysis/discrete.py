@@ -106,17 +106,26 @@ class DiscreteAnalysis:
         return "\n\n".join(str(part) for part in parts if part is not None)
 
     def draw(self, figure: "Figure") -> None:
+        """Draw the columns of the table, under its names and with its k."""
         from .. import plot
+        from ..plot.orbits import draw_channels
+        from ..plot.style import legend
 
-        is_graph = isinstance(self.network, LayeredNetwork)
-        figure.set_size_inches(13, 7.5 if is_graph else 4)
-        axes = figure.subplot_mosaic("ggg;" * is_graph + "osm")
-        plot.orbit(self.orbit, axes["o"])
-        plot.orbit(self.orbit, axes["s"], of="states")
+        columns = self.columns()
+        names = np.reshape(list(columns), (2 if "yC" in columns else 1, -1)).tolist()
+        rows = [[*row, "multipliers"] for row in names]
+        if isinstance(self.network, LayeredNetwork):
+            rows.insert(0, ["graph"] * len(rows[0]))
+        figure.set_size_inches(4.6 * len(rows[0]), 3.6 * len(rows))
+        axes = figure.subplot_mosaic(rows)  # pyright: ignore
+        for name, values in columns.items():
+            draw_channels(axes[name], values, name, first=1)
+            axes[name].set_ylabel(name)
+            legend(axes[name])
         if self.spectrum:
-            plot.multipliers(self.spectrum, axes["m"])
-        if is_graph:
-            plot.graph(self.network, axes["g"])
+            plot.multipliers(self.spectrum, axes["multipliers"])
+        if "graph" in axes:
+            plot.graph(self.network, axes["graph"])
 
     def _title(self) -> str:
         network = self.network

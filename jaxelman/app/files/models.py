@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -108,9 +109,10 @@ def _kind(entries: Entries) -> str:
     for kind, keys in _TELLING_KEYS.items():
         if any(key in entries for key in keys):
             return kind
+    found = f" (it has {reprlib.repr(list(entries.values))})" if entries.values else ""
     raise ValueError(
-        "the key model is missing, and so are A, W and layers; "
-        "`jaxelman template` prints a file to start from"
+        f"the key model is missing, and so are A, W and layers{found}; name the arrays as in the "
+        "file that `jaxelman template` prints"
     )
 
 

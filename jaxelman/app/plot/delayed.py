@@ -86,7 +86,8 @@ def phase(
     _draw_curves(ax, ys[:, np.asarray(run.ts) >= start][..., plane], shades)
     if equilibria is not None:
         _mark_equilibria(ax, equilibria, plane)
-    ax.set(xlabel=_name(plane[0]), ylabel=_name(plane[1]), title="Phase picture")
+    title = "Phase picture" + f" from $t$ = {start:g}" * (start > 0)
+    ax.set(xlabel=_name(plane[0]), ylabel=_name(plane[1]), title=title)
     legend(ax)
     return ax
 
@@ -116,7 +117,7 @@ def envelopes(certificate: DelayedCertificate, ax: Axes | None = None, *, pair: 
         ax: Where to draw.
         pair: An index into `certificate.paper.pairs`.
     """
-    if getattr(certificate, "paper", None) is None or certificate.paper is None:
+    if not isinstance(certificate, DelayedCertificate) or certificate.paper is None:
         raise ValueError("certificate has no envelope curves, which need a MAM that meets H1")
     drawn = certificate.paper.pairs[chosen("pair", pair, len(certificate.paper.pairs))[0]]
     x, y = map(_name, drawn.neurons)

@@ -88,20 +88,22 @@ def _draw_link(
     style |= _LINKS["delayed" if delays[0] else "no delay"]
     along = end - start
     if source is target:
-        corners = start + np.array([[-0.12, 0], [-0.4, 0.65], [0.4, 0.65], [0.12, 0]])
-        loop = Path(corners, [Path.MOVETO, *[Path.CURVE4] * 3])
-        middle = start + [0, 0.49]
+        # Two halves, since a curve with both ends in the box would not be cut at it.
+        corners = start + np.array([[-0.08, 0], [-0.35, 0.45], [0, 0.45], [0.35, 0.45], [0.08, 0]])
+        route, middle = Path(corners, [Path.MOVETO, *[Path.CURVE3] * 4]), corners[2]
     else:
         # Links bend to their right: forward ones pass below the layers, and backward ones above.
         length = np.linalg.norm(along)
         bend = 0 if along[0] == 1 and not delays[0] else 0.3 + 0.08 * length + 0.1 * bool(delays[0])
         middle = (start + end) / 2 + bend * np.array([along[1], -along[0]]) / length
-        loop = Path([start, 2 * middle - (start + end) / 2, end], [Path.MOVETO, *[Path.CURVE3] * 2])
+        route = Path(
+            [start, 2 * middle - (start + end) / 2, end], [Path.MOVETO, *[Path.CURVE3] * 2]
+        )
     ax.add_patch(
         FancyArrowPatch(
             tuple(start),
             tuple(end),
-            connectionstyle=_Route(ax, loop),
+            connectionstyle=_Route(ax, route),
             patchA=source,
             patchB=target,
             **style,
@@ -110,16 +112,8 @@ def _draw_link(
     if delays[0]:
         text = "delay " + ", ".join(map(str, sorted(delays)))
         backing = {"facecolor": "w", "edgecolor": "none", "pad": 1}
-        ax.text(
-            middle[0],
-            middle[1],
-            text,
-            ha="center",
-            va="center",
-            size="small",
-            bbox=backing,
-            zorder=4,
-        )
+        x, y = middle
+        ax.text(x, y, text, ha="center", va="center", size="small", bbox=backing, zorder=4)
     return middle[1]
 
 

@@ -63,9 +63,9 @@ def orbit(
 
 
 def draw_channels(
-    ax: Axes, values: np.ndarray, noun: str, channels: Sequence[int] | None = None
+    ax: Axes, values: np.ndarray, noun: str, channels: Sequence[int] | None = None, first: int = 0
 ) -> None:
-    """Draw the columns of `values` against the step, with labels if they are few."""
+    """Draw the columns of `values` against the step. A few get labels, counted from `first`."""
     channels = chosen("channels", channels, values.shape[1])
     few = len(channels) <= len(COLOURS)
     for place, channel in enumerate(channels):
@@ -75,7 +75,7 @@ def draw_channels(
             marker=MARKERS[place] if few and len(values) <= _MOST_MARKED_STEPS + 1 else "",
             markersize=4,
             linewidth=1.5 if few else 0.7,
-            label=f"{noun} {channel}" if few else None,
+            label=f"{noun} {first + channel}" if few else None,
         )
     ax.set_xlabel("step $k$")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
