@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
@@ -20,6 +20,20 @@ def _pairwise(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) 
         return terms[0]
     half = len(terms) // 2
     return combine(_pairwise(combine, terms[:half]), _pairwise(combine, terms[half:]))
+
+
+def each_matrix(function: Callable[..., PyTree], *tiles: Float[Array, "... lanes"]) -> PyTree:
+    """Apply a library routine in each lane.
+
+    On a CPU, jaxlib splits a batched LAPACK call among its threads and waits. Two such calls at
+    once can wait for each other for ever, so go one matrix at a time there.
+    """
+    arrays = [jnp.moveaxis(tile, -1, 0) for tile in tiles]
+    results = jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.map(lambda matrices: function(*matrices), arrays),
+        default=lambda: jax.vmap(function)(*arrays),
+    )
+    return jax.tree.map(lambda result: jnp.moveaxis(result, 0, -1), results)
 
 
 def matvec(
@@ -62,13 +76,10 @@ def peak(array: Float[Array, "... lanes"]) -> Float[Array, " lanes"]:
 
 
 def triangularize(matrix: Float[Array, "m p lanes"], columns: int) -> Float[Array, "m p lanes"]:
-    """Combine rows orthogonally, until the first `columns` columns are upper triangular."""
+    """Rotate the rows, until the first `columns` columns are upper triangular."""
     m = len(matrix)
     if matrix.shape[-1] == 1 or columns > _MAX_ELIMINATED:
-        left, right = jnp.split(jnp.moveaxis(matrix, -1, 0), [columns], axis=-1)
-        q, r = jnp.linalg.qr(left, mode="complete")
-        rest = jnp.matmul(q.mT, right, precision="highest")
-        return jnp.moveaxis(jnp.concatenate([r, rest], -1), 0, -1)
+        return flip_last_row(*each_matrix(_reflect_rows, *jnp.split(matrix, [columns], axis=1)))
     rows = jnp.arange(m)[:, None]
 
     def reflect(k: Array, matrix: Array) -> Array:
@@ -83,9 +94,26 @@ def triangularize(matrix: Float[Array, "m p lanes"], columns: int) -> Float[Arra
         overlap = _pairwise(jnp.add, [normal[i] * matrix[i] for i in range(m)])
         return matrix - normal[:, None] * (overlap / jnp.where(length > 0, 1, 0.5))
 
-    matrix = jax.lax.fori_loop(0, min(columns, m - 1), reflect, matrix)
+    reflections = min(columns, m - 1)
+    matrix = jax.lax.fori_loop(0, reflections, reflect, matrix)
     below = (rows > jnp.arange(matrix.shape[1])) & (jnp.arange(matrix.shape[1]) < columns)
-    return jnp.where(below[..., None], 0, matrix)
+    return flip_last_row(jnp.where(below[..., None], 0, matrix), reflections % 2 == 1)
+
+
+def _reflect_rows(left: Float[Array, "m k"], right: Float[Array, "m p"]) -> tuple[Array, Array]:
+    """`[left, right]` with `left` made triangular, and whether that changed the determinant."""
+    packed, factors = jnp.linalg.qr(left, mode="raw")
+    square = jnp.pad(packed.T, ((0, 0), (0, len(left) - len(packed))))
+    rest = matvec(jax.lax.linalg.householder_product(square, factors).T, right)
+    return jnp.concatenate([jnp.triu(packed.T), rest], 1), (factors != 0).sum() % 2 == 1
+
+
+def flip_last_row(
+    matrix: Float[Array, "m p lanes"], flip: Bool[Array, " lanes"] | bool
+) -> Float[Array, "m p lanes"]:
+    """Change the sign of the determinant in some lanes."""
+    is_last = (jnp.arange(len(matrix)) == len(matrix) - 1)[:, None, None]
+    return jnp.where(is_last & flip, -matrix, matrix)
 
 
 def orthonormalize(
@@ -97,8 +125,7 @@ def orthonormalize(
         length = jnp.sqrt(_pairwise(jnp.add, jnp.unstack(jnp.square(matrix))))
         return jnp.where(length == 0, n**-0.5, matrix / length), length[None]
     if lanes == 1 or n > _MAX_ELIMINATED:
-        q, r = jnp.linalg.qr(jnp.moveaxis(matrix, -1, 0))
-        return jnp.moveaxis(q, 0, -1), jnp.moveaxis(r, 0, -1)
+        return each_matrix(jnp.linalg.qr, matrix)
     rows = triangularize(jnp.concatenate([matrix, identity(n, matrix)], 1), p)
     return rows[:p, p:].swapaxes(0, 1), rows[:p, :p]
 
@@ -112,10 +139,9 @@ def solve(
     matrix: Float[Array, "n n lanes"], right: Float[Array, "n p lanes"]
 ) -> Float[Array, "n p lanes"]:
     """Solve systems that need no pivoting: triangular ones, or those near the identity."""
-    n = len(right)
+    n, _, lanes = right.shape
     if matrix.shape[-1] == 1 or n > _MAX_ELIMINATED:
-        lanes_first = (jnp.moveaxis(array, -1, 0) for array in (matrix, right))
-        return jnp.moveaxis(jnp.linalg.solve(*lanes_first), 0, -1)
+        return each_matrix(jnp.linalg.solve, jnp.broadcast_to(matrix, (n, n, lanes)), right)
     rows = jnp.arange(n)[:, None, None]
 
     def eliminate(k: Array, augmented: Array) -> Array:

@@ -8,8 +8,11 @@ import abc
 import functools
 import math
 import os
+import re
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.extend.core
@@ -60,9 +63,30 @@ def run(job: AbstractJob, batch: Batch) -> PyTree:
     if count > 1 and on_cpu():
         size = count * job.member_bytes(batch)
         if size > _MIN_THREADED_BYTES:
-            rounds = math.ceil(size / (_CHUNK_BYTES * _cores()))
-            return _run_in_threads(job, batch, math.ceil(count / (rounds * _cores())))
+            rounds = math.ceil(size / (_CHUNK_BYTES * core_count()))
+            return _run_in_threads(job, batch, math.ceil(count / (rounds * core_count())))
     return _run_eagerly(job, batch)
+
+
+def compiler_options() -> dict[str, Any] | None:
+    """For a program that runs on each core. They are refused inside a caller's `jit`."""
+    return _CPU_OPTIONS if on_cpu() else None
+
+
+def is_reentrant(program: jax.stages.Lowered) -> bool:
+    """Whether threads may run a program at once. Batched LAPACK calls could then deadlock."""
+    return not re.search(r'lapack_.*num_batch_dims = "[1-9]', program.as_text())
+
+
+def in_threads(work: Callable[[Any], Any], items: Iterable, together: bool) -> Iterator:
+    """`map`, on all cores if `together`, and in the caller's precision."""
+    x64 = jax.config.read("jax_enable_x64")
+
+    def task(item: Any) -> Any:
+        with jax.enable_x64(x64):
+            return work(item)
+
+    return _pool().map(task, items) if together else map(work, items)
 
 
 def is_transformed() -> bool:
@@ -82,23 +106,27 @@ def _evaluates_at_once() -> bool:
 
 
 @functools.cache
-def _cores() -> int:
+def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_cores(), thread_name_prefix="jaxelman")
+    return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxelman")
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(job: AbstractJob) -> tuple:
-    # Compiler options are refused inside a caller's jit, so only this path has them.
-    options = _CPU_OPTIONS if on_cpu() else None
+    options = compiler_options()
     return (
         jax.jit(job.begin, compiler_options=options),
         jax.jit(job.finish, compiler_options=options, donate_argnums=1),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _is_reentrant(job: AbstractJob, structure: Any, types: tuple) -> bool:
+    return is_reentrant(_compiled(job)[0].lower(structure.unflatten(types)))
 
 
 def _run_eagerly(job: AbstractJob, batch: Batch) -> PyTree:
@@ -110,7 +138,7 @@ def _run_eagerly(job: AbstractJob, batch: Batch) -> PyTree:
 
 
 def _run_in_threads(job: AbstractJob, batch: Batch, chunk: int) -> PyTree:
-    shape, count, x64 = batch.shape, batch.size, jax.config.read("jax_enable_x64")
+    shape, count = batch.shape, batch.size
     host = batch.replace([np.asarray(array) for array in batch.arrays])
     # XLA reads aligned rows in place.
     chunk = min(count, chunk + -chunk % 16) if chunk > 64 else chunk
@@ -119,8 +147,7 @@ def _run_in_threads(job: AbstractJob, batch: Batch, chunk: int) -> PyTree:
     def work(first: int) -> jax.tree_util.PyTreeDef:
         # The last chunk overlaps its neighbour, so that all share one compiled program.
         start = min(first, count - chunk)
-        with jax.enable_x64(x64):
-            answer = _run_eagerly(job, select(host, slice(start, start + chunk)))
+        answer = _run_eagerly(job, select(host, slice(start, start + chunk)))
         parts, structure = jax.tree.flatten(answer)
         with lock:
             if not wholes:
@@ -129,7 +156,9 @@ def _run_in_threads(job: AbstractJob, batch: Batch, chunk: int) -> PyTree:
             whole[first : start + chunk] = np.asarray(part)[first - start :]
         return structure
 
-    *_, structure = _pool().map(work, range(0, count, chunk))
+    arrays, structure = jax.tree.flatten(select(host, slice(0, chunk)))
+    types = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+    *_, structure = in_threads(work, range(0, count, chunk), _is_reentrant(job, structure, types))
     shaped = [whole.reshape(shape + whole.shape[1:]) for whole in wholes]
     return structure.unflatten(jax.device_put(shaped, may_alias=True))
 

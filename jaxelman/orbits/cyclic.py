@@ -8,9 +8,9 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Float
 
-from ..core.linalg import diagonal, identity, matvec, peak, solve, triangularize
+from ..core.linalg import diagonal, flip_last_row, identity, matvec, peak, solve, triangularize
 from .system import Cycle, Matrix, State, System
 
 _MAX_KEPT_BYTES = 2**28  # beyond this, eliminate twice instead of keeping every step's rows
@@ -18,10 +18,11 @@ _MAX_KEPT_BYTES = 2**28  # beyond this, eliminate twice instead of keeping every
 
 def solve_cyclic(
     system: System, cycle: Cycle, forcing: Cycle, scale: State
-) -> tuple[Cycle, Bool[Array, " lanes"]]:
-    """Solve the system that is linearised along `cycle`, and say where it is not singular.
+) -> tuple[Cycle, Float[Array, " lanes"]]:
+    """Solve the system that is linearised along `cycle`.
 
-    `scale` holds the typical size of each entry of the state.
+    `scale` holds the typical size of each entry of the state. Also return the sign of
+    det(I - monodromy), which is 0 where the system is singular to working precision.
     """
     period, n, lanes = cycle.shape
     eye = identity(n, cycle)
@@ -35,7 +36,8 @@ def solve_cyclic(
         known = jnp.concatenate([relation[:, :n], 0 * eye, relation[:, n:]], 1)
         step = jnp.concatenate([-jacobian, eye, 0 * eye, force[:, None]], 1)
         rows = triangularize(jnp.concatenate([known, step]), n)
-        return rows[n:, n:], rows[:n]
+        # The sign of each pivot block is passed on, to end up in the last determinant.
+        return flip_last_row(rows[n:, n:], _sign_of(rows[:n]) < 0), rows[:n]
 
     def eliminate_segment(relation: Matrix, steps: Array) -> tuple[Matrix, Matrix]:
         return jax.lax.scan(eliminate, relation, steps)[0], relation
@@ -43,23 +45,23 @@ def solve_cyclic(
     opening = jnp.concatenate([eye, -eye, 0 * eye[:, :1]], 1)
     if 3 * n * cycle.size * cycle.dtype.itemsize <= _MAX_KEPT_BYTES:
         relation, rows = jax.lax.scan(eliminate, opening, jnp.arange(period))
-        first, regular = _close_relation(relation, period)
-        return _substitute(rows, first, first) * scale, regular
+        first, sign = _close_relation(relation, period)
+        return _substitute(rows, first, first) * scale, sign
 
     length = math.isqrt(period)
     segments = jnp.arange(period + -period % length).reshape(-1, length)
     relation, openings = jax.lax.scan(eliminate_segment, opening, segments)
-    first, regular = _close_relation(relation, period)
+    first, sign = _close_relation(relation, period)
 
     def solve_segment(following: State, segment: tuple) -> tuple[State, Cycle]:
         vectors = _substitute(jax.lax.scan(eliminate, *segment)[1], following, first)
         return vectors[0], vectors
 
     _, vectors = jax.lax.scan(solve_segment, first, (openings, segments), reverse=True)
-    return vectors.reshape(-1, n, lanes)[:period] * scale, regular
+    return vectors.reshape(-1, n, lanes)[:period] * scale, sign
 
 
-def _close_relation(relation: Matrix, period: int) -> tuple[State, Bool[Array, " lanes"]]:
+def _close_relation(relation: Matrix, period: int) -> tuple[State, Float[Array, " lanes"]]:
     """Set `v[N] = v[0]` in the last relation, and solve for it."""
     n = len(relation)
     last, first, right = jnp.split(relation, [n, 2 * n], axis=1)
@@ -68,7 +70,11 @@ def _close_relation(relation: Matrix, period: int) -> tuple[State, Bool[Array, "
     noise = min(8 * (period + n) * float(jnp.finfo(relation.dtype).eps), 0.01)
     sizes = jax.vmap(peak, 1)(abs(last) + abs(first))
     regular = jnp.all(abs(diagonal(rows)) > noise * sizes, axis=0)
-    return solve(rows[:, :n], rows[:, n:])[:, 0], regular
+    return solve(rows[:, :n], rows[:, n:])[:, 0], jnp.where(regular, _sign_of(rows), 0)
+
+
+def _sign_of(triangular: Matrix) -> Float[Array, " lanes"]:
+    return jnp.sign(diagonal(triangular)).prod(0)
 
 
 def _substitute(rows: Array, following: State, first: State) -> Cycle:

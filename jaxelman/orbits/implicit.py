@@ -20,8 +20,8 @@ from ..core.tiles import own_bytes, update_in_tiles
 from ..networks.base import AbstractNetwork
 from .jobs import Found, OrbitJob, Progress, take_turn
 from .newton import close_cycle
-from .settle import Mask, first_budget
-from .system import Cycle, System, Tolerance, flat_step, tile_lanes
+from .settle import first_budget
+from .system import Cycle, Mask, System, Tolerance, flat_step, tile_lanes
 
 Cycles = Float[Array, "*batch period n"]
 

@@ -17,8 +17,8 @@ from ..core.threads import AbstractJob
 from ..core.tiles import on_cpu, own_bytes, update_in_tiles
 from ..networks.base import AbstractNetwork, flatten_state
 from .newton import Closed, close_cycle, draft_cycle, tame
-from .settle import Mask, Turn, first_budget, settle
-from .system import Cycle, State, System, Tolerance, flat_step, tile_lanes
+from .settle import Turn, first_budget, settle
+from .system import Cycle, Mask, State, System, Tolerance, flat_step, tile_lanes
 
 _WIDE_STEPS, _NARROW_LANES = 256, 40
 
@@ -139,7 +139,7 @@ class OrbitJob(AbstractJob):
         best, state, gap, attempt = record
         system = System.of(network, inputs)
         drafted = self._draft(system, state, hint, attempt)
-        closed = close_cycle(system, drafted, self.tolerance)
+        closed = close_cycle(system, drafted, self.tolerance, roam=self.follows_run)
         valid = _finite((network, inputs, hint))
         # The run itself had stopped moving, and only waited for this test.
         stopped = (attempt == 0) & (gap <= self.tolerance.at(peak(drafted))) & self.follows_run

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Complex, Float, PyTree
 
 from ..core.batches import Batch
-from ..core.linalg import matmul, orthonormalize
+from ..core.linalg import each_matrix, matmul, orthonormalize
 from ..core.threads import AbstractJob
 from ..core.tiles import own_bytes, update_in_tiles
 from ..networks.base import AbstractNetwork
@@ -117,10 +117,10 @@ def _log_eigenvalues(product: _Product) -> Complex[Array, "n lanes"]:
     scales = _finite_or_zero(_block_scales(product))
     graded = jnp.exp(product.logs - scales)[:, None] * matmul(product.rows, product.turn)
     blocks = jnp.where(_same_block(product.turn), graded, 0)
-    values, vectors = jnp.linalg.eig(jnp.moveaxis(_finite_or_zero(blocks), -1, 0))
+    values, vectors = each_matrix(jnp.linalg.eig, _finite_or_zero(blocks))
     # An eigenvector is zero outside its own block, which tells whose scale the eigenvalue takes.
-    own_scale = jnp.take_along_axis(scales.T, abs(vectors).argmax(1), 1)
+    own_scale = jnp.take_along_axis(scales, abs(vectors).argmax(0), 0)
     logs = jax.lax.complex(jnp.log(abs(values)) + own_scale, jnp.angle(values))
-    order = jnp.lexsort((-logs.imag, -logs.real))
+    order = jnp.lexsort((-logs.imag, -logs.real), axis=0)
     valid = jnp.isfinite(product.rows).all((0, 1))
-    return jnp.where(valid, jnp.take_along_axis(logs, order, 1).T, jnp.nan)
+    return jnp.where(valid, jnp.take_along_axis(logs, order, 0), jnp.nan)

@@ -14,6 +14,7 @@ from .jobs import OrbitJob
 from .orbit import Orbit
 
 _RUN_STEPS, _MIN_RUN_PERIODS = 8192, 64
+_RESTARTS, _CHEAP_NEWTON_STEP = 8, 4_000_000
 
 
 def periodic_orbit(
@@ -26,7 +27,7 @@ def periodic_orbit(
     rtol: float | None = None,
     atol: float | None = None,
     max_periods: int | None = None,
-    restarts: int = 16,
+    restarts: int | None = None,
     fill: ArrayLike | None = None,
 ) -> Orbit:
     """Find states with `step(states[k], inputs[k]) = states[k + 1]` all around a cycle.
@@ -45,7 +46,8 @@ def periodic_orbit(
         atol: The default is 1e-15, or 1e-10 in float32.
         max_periods: How long a run is followed. The default is 8192 steps or 64 periods,
             whichever is longer.
-        restarts: How many more starts Newton's method gets where the run does not settle.
+        restarts: How many more starts Newton's method gets where the run does not settle. The
+            default is 8, or 1 if `period * n**3` is over 4 million.
         fill: What a failed member holds in place of NaN. Use 0.0 in a loss.
     """
     hints = {"guess": guess, "cycle": cycle, "start": start}
@@ -62,8 +64,11 @@ def periodic_orbit(
         arguments["hint"] = network.as_state(name, hint, dtype, axes), 1 + len(axes)
     if max_periods is None:
         max_periods = max(_RUN_STEPS // period, _MIN_RUN_PERIODS)
+    size = state_size(network)
+    if restarts is None:
+        restarts = _RESTARTS if period * size**3 <= _CHEAP_NEWTON_STEP else 1
     job = OrbitJob(
-        state_size(network),
+        size,
         period,
         as_tolerance(rtol, atol, dtype),
         as_count("max_periods", max_periods),

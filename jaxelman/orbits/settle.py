@@ -4,13 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from ..core.linalg import contracts, identity, matvec, peak, solve
-from .system import Cycle, State, System, Tolerance
-
-Lanes = Float[Array, " lanes"]
-Mask = Bool[Array, " lanes"]
+from .system import Cycle, Lanes, Mask, State, System, Tolerance
 
 # With fewer than this share of its lanes at work, a tile is worth breaking up.
 _STRAGGLERS = 1 / 8

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from ..core.batches import Batch
-from ..core.linalg import identity
+from ..core.linalg import identity, peak
 from ..core.tiles import in_each_lane, lane_count, own_bytes
 from ..networks.base import AbstractNetwork, flatten_state
 
+Lanes = Float[Array, " lanes"]
+Mask = Bool[Array, " lanes"]
 State = Float[Array, "n lanes"]
 Cycle = Float[Array, "period n lanes"]
 Matrix = Float[Array, "n p lanes"]
@@ -72,6 +74,17 @@ class System(NamedTuple):
 
         following, columns = jax.vmap(column, out_axes=(None, 0))(tangents.swapaxes(0, 1))
         return following, columns.swapaxes(0, 1)
+
+    def stretch(self, state: State, vector: State) -> tuple[State, State, Lanes]:
+        """The state and a tangent's direction one period later, and the logarithm of its growth."""
+
+        def visit(carry: tuple, u: PyTree) -> tuple[tuple, None]:
+            state, vector, growth = carry
+            state, vector = jax.jvp(lambda state: self.step(state, u)[0], (state,), (vector,))
+            size = peak(vector)
+            return (state, vector / jnp.where(size > 0, size, 1), growth + jnp.log(size)), None
+
+        return jax.lax.scan(visit, (state, vector, jnp.zeros_like(state[0])), self.inputs)[0]
 
     def jacobian(self, state: State, u: PyTree) -> Matrix:
         return self.push(state, identity(len(state), state), u)[1]
