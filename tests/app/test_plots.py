@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patches import Rectangle
 from numpy.testing import assert_allclose
 
 import jaxelman as je
@@ -94,16 +94,20 @@ def test_each_corner_of_the_basins_belongs_to_its_equilibrium(mam, ax):
     assert_allclose(corners, [to_rgba(shade)[:3] for shade in COLOURS[:4]])
 
 
-@pytest.mark.parametrize("name", ["layered", "ohf"])
-def test_a_graph_has_an_arrow_for_each_link_that_stays_outside_the_boxes(name, ax):
-    network = read_model(name).network.as_layered()
+def test_a_graph_has_an_arrow_for_each_link_that_misses_the_boxes(ax):
+    pairs = ["input a", "input b", "a c", "b c", "c d", "input d"]
+    links = [je.Link(*pair.split(), weight=[[1]]) for pair in pairs]
+    links += [je.Link("d", source, 2, [[1]]) for source in "ad"]
+    network = je.LayeredNetwork(1, dict.fromkeys("abcd", je.Layer(1)), links, "d")
     je.plot.graph(network, ax).figure.draw_without_rendering()
-    arrows = [patch for patch in ax.patches if isinstance(patch, FancyArrowPatch)]
-    assert len(arrows) == len(network.links)
-    assert {text.get_text().split()[0] for text in ax.texts} >= {"input", *network.layers}
-    for arrow in arrows:
-        ends = ax.transData.transform(arrow.get_path().vertices[[0, -2]])
-        assert not arrow.patchA.get_window_extent().padded(-1).count_contains(ends)
+    texts = [text.get_text().split("\n")[0] for text in ax.texts]
+    assert sorted(texts) == ["", "a", "b", "c", "d (y)", "delay 2", "delay 2", "input"]
+    boxes = [text.get_bbox_patch().get_window_extent() for text in ax.texts[:5]]
+    assert len(ax.patches) == len(links) - 1  # the self-link is the annotation with no text
+    for arrow in ax.patches:
+        _, (curve, _), *_ = arrow.get_path().iter_bezier()
+        shaft = ax.transData.transform(curve(np.linspace(0, 1, 50)))
+        assert not any(box.padded(-2).count_contains(shaft) for box in boxes)
 
 
 def test_bad_arguments_are_named(example, mam, run, ax):

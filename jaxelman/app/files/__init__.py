@@ -1,1 +1,1 @@
-"""Model files: `formats` and `tables` read one, `entries` checks it, and `models` builds from it."""
+"""Model files: `formats` and `tables` read one, `entries` checks it, and `models` builds it."""

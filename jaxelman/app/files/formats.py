@@ -135,8 +135,8 @@ def _call_scipy(function: Callable, path: Path, **options: Any) -> Any:
             return function(file, **options)
         except Exception as error:  # SciPy's reader raises many kinds
             raise ValueError(
-                "it is damaged, or in a format that cannot be read, such as -v7.3 or Octave's text; "
-                "write it with save(file, '-v7')"
+                "it is damaged, or in a format that cannot be read, such as -v7.3 or Octave's "
+                "text; write it with save(file, '-v7')"
             ) from error
 
 

@@ -19,6 +19,9 @@ _LINKS: dict[str, dict[str, Any]] = {
     "no delay": {"color": BLACK, "linestyle": "-"},
     "delayed": {"color": VERMILION, "linestyle": "--"},
 }
+_ARROW = {"arrowstyle": "-|>", "mutation_scale": 16, "zorder": 3, "linewidth": 1.3}
+_BACKING = {"facecolor": "w", "edgecolor": "none", "pad": 1}
+_LABEL: dict[str, Any] = dict(ha="center", va="center", size="small", bbox=_BACKING, zorder=4)
 
 
 def graph(network: Any, ax: Axes | None = None) -> Axes:
@@ -38,12 +41,19 @@ def graph(network: Any, ax: Axes | None = None) -> Axes:
     parts = _parts(network)
     boxes = {name: _draw_layer(ax, network, name, places[name], parts[name]) for name in places}
     delays = collections.defaultdict(list)
-    for link in network.links:
+    for link in sorted(network.links, key=lambda link: link.delay):
         delays[link.source, link.target, link.delay > 0].append(link.delay)
-    heights = [
-        _draw_link(ax, places[source], places[target], boxes[source], boxes[target], steps)
-        for (source, target, _), steps in delays.items()
-    ]
+    middles = []
+    for (source, target, _), steps in delays.items():
+        if source == target:
+            _draw_loop(ax, boxes[source], steps)
+            middles.append(places[source] + [0, 0.45])
+        else:
+            others = [place for name, place in places.items() if name not in (source, target)]
+            start, end = places[source], places[target]
+            middles.append(_middle(start, end, others, middles))
+            _draw_link(ax, [start, middles[-1], end], boxes[source], boxes[target], steps)
+    heights = [middle[1] for middle in middles]
     low, high = min(*heights, (1 - tallest) / 2), max(*heights, (tallest - 1) / 2)
     ax.set(xlim=(-0.5, len(stages) - 0.5), ylim=(low - 0.35, high + 0.35), yticks=[])
     ax.set(xticks=range(1, len(stages)), xlabel="firing stage")
@@ -64,7 +74,7 @@ def _fill(part: str) -> dict[str, Any]:
 
 
 def _draw_layer(ax: Axes, network: LayeredNetwork, name: str, place: np.ndarray, part: str) -> Any:
-    lines = [name + " (y)" * (name == network.output), str(network.in_size)]
+    lines = [name + " (y)" * (name == network.output != "y"), str(network.in_size)]
     if name != INPUT:
         layer, kinds = network.layers[name], network.graph.activations[name].kinds
         lines[1] = f"{layer.size} {kinds[0] if len(kinds) == 1 else 'mixed'}"
@@ -80,45 +90,45 @@ def _draw_layer(ax: Axes, network: LayeredNetwork, name: str, place: np.ndarray,
     return text.get_bbox_patch()
 
 
-def _draw_link(
-    ax: Axes, start: np.ndarray, end: np.ndarray, source: Any, target: Any, delays: list[int]
-) -> float:
-    """Draw an arrow that bends around the layers on its way. Return the height of its middle."""
-    style = {"arrowstyle": "-|>", "mutation_scale": 16, "zorder": 3, "linewidth": 1.3}
-    style |= _LINKS["delayed" if delays[0] else "no delay"]
-    along = end - start
-    if source is target:
-        # Two halves, since a curve with both ends in the box would not be cut at it.
-        corners = start + np.array([[-0.08, 0], [-0.35, 0.45], [0, 0.45], [0.35, 0.45], [0.08, 0]])
-        route, middle = Path(corners, [Path.MOVETO, *[Path.CURVE3] * 4]), corners[2]
-    else:
-        # Links bend to their right: forward ones pass below the layers, and backward ones above.
-        length = np.linalg.norm(along)
-        bend = 0 if along[0] == 1 and not delays[0] else 0.3 + 0.08 * length + 0.1 * bool(delays[0])
-        middle = (start + end) / 2 + bend * np.array([along[1], -along[0]]) / length
-        route = Path(
-            [start, 2 * middle - (start + end) / 2, end], [Path.MOVETO, *[Path.CURVE3] * 2]
-        )
-    ax.add_patch(
-        FancyArrowPatch(
-            tuple(start),
-            tuple(end),
-            connectionstyle=_Route(ax, route),
-            patchA=source,
-            patchB=target,
-            **style,
-        )
-    )
+def _middle(start: np.ndarray, end: np.ndarray, layers: list, middles: list) -> np.ndarray:
+    """The middle of a flat arc that misses the other layers, and the middles of other links."""
+    along, t = end - start, np.linspace(0, 1, 41)[:, None]
+    right = np.array([along[1], -along[0]]) / np.linalg.norm(along)
+
+    def cost(bend: float) -> float:
+        arc = start + t * along + 4 * t * (1 - t) * bend * right
+        hits = sum((abs(arc - place) < 0.3).all(-1).any() for place in layers)
+        crowding = sum((abs(arc[20] - middle) < 0.25).all() for middle in middles)
+        return 3 * hits + crowding + abs(bend)
+
+    # Forward links prefer to pass below the layers, and backward ones above.
+    bend = min(np.outer(np.arange(16), [0.15, -0.15]).ravel(), key=cost)
+    return (start + end) / 2 + bend * right
+
+
+def _draw_link(ax: Axes, points: list, source: Any, target: Any, delays: list[int]) -> None:
+    start, middle, end = points
+    arc = Path([start, 2 * middle - (start + end) / 2, end], [Path.MOVETO, *[Path.CURVE3] * 2])
+    ends = {"patchA": source, "patchB": target, "connectionstyle": _Route(ax, arc)}
+    style = _ARROW | _LINKS["delayed" if delays[0] else "no delay"]
+    ax.add_patch(FancyArrowPatch(tuple(start), tuple(end), **ends, **style))
     if delays[0]:
-        text = "delay " + ", ".join(map(str, sorted(delays)))
-        backing = {"facecolor": "w", "edgecolor": "none", "pad": 1}
-        x, y = middle
-        ax.text(x, y, text, ha="center", va="center", size="small", bbox=backing, zorder=4)
-    return middle[1]
+        ax.annotate(_label(delays), tuple(middle), **_LABEL)
+
+
+def _draw_loop(ax: Axes, box: Any, delays: list[int]) -> None:
+    """An arc on top of a layer's box. The box has no place yet, so keep it out of the layout."""
+    style = _ARROW | _LINKS["delayed"] | {"connectionstyle": "arc3,rad=-1"}
+    ax.annotate("", (0.75, 1), (0.25, 1), box, box, arrowprops=style, in_layout=False)
+    ax.annotate(_label(delays), (0.5, 1), (0, 22), box, "offset points", in_layout=False, **_LABEL)
+
+
+def _label(delays: list[int]) -> str:
+    return "delay " + ", ".join(map(str, delays))
 
 
 class _Route(ConnectionStyle.Arc3):
-    """A curve in data coordinates. Matplotlib's own are in pixels, and cannot loop."""
+    """A curve in data coordinates. Matplotlib's own are in pixels."""
 
     def __init__(self, ax: Axes, path: Path):
         super().__init__()
