@@ -1,4 +1,5 @@
 from .app import plot as plot
+from .app.files.models import read_model as read_model
 from .core.activations import Activation as Activation
 from .core.fields import member_field as member_field
 from .core.fields import trainable as trainable
@@ -31,6 +32,7 @@ from .orbits.orbit import Orbit as Orbit
 from .orbits.periodic import periodic_orbit as periodic_orbit
 from .orbits.search import Orbits as Orbits
 from .orbits.search import find_orbits as find_orbits
+from .proofs.boxes import certify_box as certify_box
 from .proofs.certify import certify as certify
 from .proofs.contraction import contraction as contraction
 from .proofs.orbit import certify_orbit as certify_orbit
@@ -44,5 +46,7 @@ from .studies.memory import memorize as memorize
 from .studies.memory import recall as recall
 from .studies.storage import load as load
 from .studies.storage import save as save
-from .studies.sweep import sweep as sweep
-from .studies.sweep import sweep_grid as sweep_grid
+from .studies.sweeps.columns import SweepOptions as SweepOptions
+from .studies.sweeps.store import open_sweep as open_sweep
+from .studies.sweeps.sweep import sweep as sweep
+from .studies.sweeps.sweep import sweep_grid as sweep_grid
