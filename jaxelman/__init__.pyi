@@ -41,9 +41,10 @@ from .studies.design import design_input as design_input
 from .studies.estimate import estimate_state as estimate_state
 from .studies.fit import Fit as Fit
 from .studies.fit import fit as fit
-from .studies.memory import Recall as Recall
+from .studies.memory import Memory as Memory
 from .studies.memory import memorize as memorize
-from .studies.memory import recall as recall
+from .studies.recall import Recall as Recall
+from .studies.recall import recall as recall
 from .studies.storage import load as load
 from .studies.storage import save as save
 from .studies.sweeps.columns import SweepOptions as SweepOptions

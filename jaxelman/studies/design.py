@@ -18,13 +18,14 @@ from ..orbits.orbit import Orbit
 from .design_arguments import as_problem
 from .design_problem import Problem
 from .design_search import Budget, search
+from .indexing import take_members
 
-_SECOND_ORDER_STEPS, _FIRST_ORDER_STEPS = 2000, 8000
+_SECOND_ORDER_STEPS, _FIRST_ORDER_STEPS = 4000, 8000
 _DEFAULT_RTOL = {8: 1e-10, 4: 2e-6}
 
 
 class Design(eqx.Module):
-    """What `design_input` returns.
+    """What `design_input` returns. Index it to pick members of a batch.
 
     Attributes:
         inputs: One period of the best input found. It keeps every limit.
@@ -45,9 +46,7 @@ class Design(eqx.Module):
     steps: Int[Array, "*batch"]
 
     def __getitem__(self, index: Any) -> "Design":
-        members = np.arange(self.loss.size).reshape(self.loss.shape)[index]
-        axes = self.loss.ndim
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[axes:])[members], self)
+        return take_members(self, self.loss.shape, index)
 
     def __repr__(self) -> str:
         if not (isinstance(self.loss, jax.Array) and is_concrete(self)):
@@ -98,7 +97,7 @@ def design_input(
         restarts: How many starts are searched as one batch.
         rtol: The search ends once the root mean square of the error is this share of the
             target's. The default is 1e-10, or 2e-6 in float32.
-        max_steps: The default is 2,000 of Levenberg-Marquardt, or 8,000 of L-BFGS for a loss of
+        max_steps: The default is 4,000 of Levenberg-Marquardt, or 8,000 of L-BFGS for a loss of
             your own or a large problem.
     """
     problem, initial = as_problem(network, target, mask, loss, period, initial, bounds, power, band)
@@ -125,7 +124,10 @@ def solve(batch: Batch, max_steps: Any, key: PRNGKeyArray, restarts: int) -> Des
     """Solve each member of a batch of `problem`, `initial` and `rtol`."""
 
     def member(problem: Problem, initial: Array | None, rtol: Array) -> Design:
-        target, goal = _aim(problem.target, problem.weights, rtol)
+        target, goal = None, jnp.full_like(rtol, -jnp.inf)
+        if problem.target is not None:
+            target = jnp.where(problem.weights == 0, jnp.nan, problem.target)
+            goal = rtol**2 * problem.target_power
         standing = search(problem, initial, Budget(goal, max_steps), key, restarts)
         best, steps = standing.leader.verdict, standing.steps
         loss = jnp.where(best.orbit.success, best.loss, jnp.nan)
@@ -135,12 +137,3 @@ def solve(batch: Batch, max_steps: Any, key: PRNGKeyArray, restarts: int) -> Des
 
 
 _solve_batch = jax.jit(solve, static_argnames="restarts")
-
-
-@jax.jit
-def _aim(target: Array | None, weights: Array, rtol: Array) -> tuple[Array | None, Array]:
-    """The target as it is reported, and the loss that is low enough."""
-    if target is None:
-        return None, jnp.full_like(rtol, -jnp.inf)
-    goal = rtol**2 * jnp.average(jnp.square(target), weights=weights)
-    return jnp.where(weights == 0, jnp.nan, target), goal

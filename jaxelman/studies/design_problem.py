@@ -36,6 +36,11 @@ class Problem(eqx.Module):
     limits: Limits
     second_order: bool = eqx.field(static=True)
 
+    @property
+    def target_power(self) -> Float[Array, ""]:
+        """The loss of an output that is zero."""
+        return jnp.average(jnp.square(self.target), weights=self.weights)  # pyright: ignore
+
     def inputs(self, x: Vector) -> Inputs:
         return self.limits.filter(self.limits.scale * x.reshape(self.limits.low.shape))
 

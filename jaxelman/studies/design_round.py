@@ -67,9 +67,9 @@ def descend(
         arrived = searches.point.loss * searches.point.notes.stiffness <= goal / 4
         return (steps < max_steps) & (active & ~searches.done).any() & ~(active & arrived).any()
 
-    x = jax.vmap(problem.unknowns)(starts.inputs)
-    normal = jax.random.normal(key, (len(x), 2, x.shape[1] + 1), x.dtype)
-    noise, chances = normal[..., 1:], jax.scipy.special.ndtr(normal[..., 0])
+    # One draw serves all purposes, since each takes long to compile.
+    normal = jax.random.normal(key, (len(active), 2, starts.slack.shape[1] + 2), starts.loss.dtype)
+    noise, chances = normal[..., 2:], jax.scipy.special.ndtr(normal[..., :2]).reshape(-1, 4)
     searches = jax.vmap(_begin, (None, 0, 0, 0))(problem, starts, noise[:, 0], chances)
     searches, steps = jax.lax.while_loop(
         unfinished,
@@ -79,19 +79,30 @@ def descend(
     return jax.vmap(_end, (None, 0, 0))(problem, searches, noise[:, 1]), steps
 
 
-def _begin(problem: Problem, start: Start, noise: Vector, chances: Float[Array, " 2"]) -> Search:
+def _begin(problem: Problem, start: Start, noise: Vector, chances: Float[Array, " 4"]) -> Search:
     x, states, damping = problem.unknowns(start.inputs), start.states, FIRST_DAMPING
     if problem.second_order:
-        # A near miss is mostly a fold of the map from inputs to outputs. Jump along it, or anywhere.
-        centre, spread = _centre_and_spread(problem, start.inputs)
-        along = x + (1 + 3 * chances[0]) * spread * start.slack
-        anywhere = 0.7 * jnp.clip(x - centre, -2 * spread, 2 * spread)
-        anywhere += centre + (0.3 + 0.5 * chances[0]) * spread * noise
-        x = jnp.where(start.hop, jnp.where(chances[1] < 0.5, along, anywhere), x)
-        share = start.loss / jnp.square(problem.residuals(jnp.zeros((), x.dtype))).sum()
-        damping = jnp.where(share < damping, share, damping)
+        x = jnp.where(start.hop, _hop(problem, start, noise, chances), x)
+        damping = jnp.fmin(start.loss / problem.target_power, damping)
     warm = WarmStart(states[0], jnp.eye(states.shape[1], dtype=x.dtype), abs(states).max())
     return begin(x, _Notes(warm, start.stiffness, jnp.int32(0)), problem.second_order, damping)
+
+
+def _hop(problem: Problem, start: Start, noise: Vector, chances: Float[Array, " 4"]) -> Vector:
+    """A random jump out of a local minimum.
+
+    A near miss is mostly a fold of the map from inputs to outputs, at some time in the period. So
+    jump along the flat direction, or shake the input around a time where that direction is large.
+    """
+    (kind, size, when, width), period = chances, len(start.inputs)
+    x, (centre, spread) = problem.unknowns(start.inputs), _centre_and_spread(problem, start.inputs)
+    along = x + (1 + 3 * size) * spread * start.slack
+    shaken = centre + spread * (0.7 * jnp.clip((x - centre) / spread, -2, 2) + (0.3 + size) * noise)
+    shares = jnp.square(start.slack).reshape(period, -1).sum(1).cumsum()
+    apart = abs(jnp.arange(period) - jnp.sum(shares < when * shares[-1]))
+    window = jnp.minimum(apart, period - apart) <= 2 * (period / 2) ** width
+    shaken = jnp.where(jnp.repeat(window, len(x) // period), shaken, x)
+    return jnp.where(kind < 0.3, along, shaken)
 
 
 def _centre_and_spread(problem: Problem, u: Inputs) -> tuple[Vector, Float[Array, ""]]:

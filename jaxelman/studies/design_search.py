@@ -1,6 +1,6 @@
 """The search behind `design_input`, for one network and one target.
 
-It runs in rounds. After each, every restart's input is brought exactly within the limits, and judged
+It runs in rounds. After each, every input is brought exactly within the limits, and judged
 by `periodic_orbit` from rest. Only an input that was judged so can be returned.
 """
 
@@ -26,9 +26,9 @@ from .sensitivity import Vector, as_rows
 _SECOND_ORDER_ROUND, _FIRST_ORDER_ROUND = 25, 400  # the most steps in a round
 _LEAST_RADIUS = 1e-3
 _DETOUR = 5  # a hop is kept if its loss is at most this multiple of the best
-# The search gives up after this many hops without halving the loss. One that only finds the best
-# loss again counts as several.
-_HOPS, _REPEAT = 120, 15
+# The search gives up after this many hops without halving the loss. A hop counts several times
+# if it only finds the best loss again, and again if that loss is no near miss.
+_HOPS, _SEVERAL, _NEAR_MISS = 240, 4, 1e-3
 
 Response = tuple[Inputs, Orbit, Float[Array, ""]]  # with the leading exponent
 
@@ -165,7 +165,8 @@ def _conclude(
     best, hops = leader.verdict, standing.hops
     if problem.second_order:
         repeats = abs(verdicts.loss - best.loss) <= 0.01 * best.loss
-        spent = jnp.where(repeats, _REPEAT, 1).sum(where=hopped, dtype=hops.dtype)
+        spent = jnp.where(repeats, _SEVERAL, 1).sum(where=hopped, dtype=hops.dtype)
+        spent *= jnp.where(best.loss < _NEAR_MISS * problem.target_power, 1, _SEVERAL)
         hops = jnp.where(best.beats(record, 0.5), _HOPS, hops - spent)
         # A restart that trails, and gains little, is better spent on a hop from the leader.
         slow = ~restarts.verdict.beats(before.verdict, 0.5) & best.beats(restarts.verdict)

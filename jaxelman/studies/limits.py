@@ -113,7 +113,7 @@ def _as_bounds(bounds: Any, shape: tuple[int, int], dtype: np.dtype) -> tuple[An
         given = xp.asarray(sign * math.inf if end is None else end, float)
         if given.shape not in ((), (1,), shape[1:], (shape[0], 1), shape):
             raise ValueError(
-                f"bounds holds shape {given.shape}, but a number, {shape[1:]} or {shape} was expected"
+                f"bounds holds shape {given.shape}, but (), {shape[1:]} or {shape} was expected"
             )
         ends.append(xp.broadcast_to(given, shape))
     low, high = ends

@@ -4,16 +4,20 @@ Without `ax` it makes a new figure. Colours can be told apart by colour-blind re
 """
 
 from .delayed import basins, envelopes, phase, roots, time_courses
+from .design import design
 from .graphs import graph
+from .memories import recall
 from .orbits import multipliers, orbit
 
 __all__ = [
     "basins",
+    "design",
     "envelopes",
     "graph",
     "multipliers",
     "orbit",
     "phase",
+    "recall",
     "roots",
     "time_courses",
 ]

@@ -1,0 +1,58 @@
+"""A designed input, with its response and its target."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from ...studies.design import Design
+from ...studies.sensitivity import as_rows
+from .style import COLOURS, GREY, axes, chosen, colour, legend, require_single
+
+_MOST_TARGET_MARKS = 128
+
+
+def design(
+    design: Design, ax: Axes | None = None, *, channels: Sequence[int] | None = None
+) -> Axes:
+    """Draw one period of the response with its target, and the input in a strip beneath.
+
+    Args:
+        design: One result of `design_input`. Index a batch first.
+        ax: Where to draw. The strip is its inset, `ax.child_axes[0]`.
+        channels: Which outputs. All by default.
+    """
+    if not isinstance(design, Design):
+        raise TypeError(f"design is a {type(design).__name__}, but a Design was expected")
+    require_single("design", design.loss.shape)
+    outputs = np.asarray(as_rows(design.orbit.outputs))
+    channels = chosen("channels", channels, outputs.shape[1])
+    ax = axes(ax, (7.5, 5))
+    steps = np.arange(len(outputs))
+    ring = {"linestyle": "", "marker": "o", "markersize": 6, "markerfacecolor": "none"}
+    for place, channel in enumerate(channels):
+        label = f"output {channel}" if len(channels) <= len(COLOURS) else None
+        ax.plot(steps, outputs[:, channel], color=colour(place), label=label)
+        if design.target is not None:
+            every = -(-len(steps) // _MOST_TARGET_MARKS)
+            wanted = np.asarray(design.target[:, channel])
+            counted = steps[~np.isnan(wanted)][::every]
+            ax.plot(counted, wanted[counted], color=colour(place), **ring)
+    keys = [] if design.target is None else [Line2D([], [], color=GREY, label="target", **ring)]
+    legend(ax, ax.get_legend_handles_labels()[0] + keys)
+    verdict = "" if design.stable else ", not a stable response from rest"
+    ax.set(ylabel="response", title=f"Designed input: loss {design.loss:.3g}{verdict}")
+    ax.tick_params(labelbottom=False)
+    _draw_inputs(ax.inset_axes((0, -0.56, 1, 0.5), sharex=ax), np.asarray(design.inputs))
+    return ax
+
+
+def _draw_inputs(ax: Axes, inputs: np.ndarray) -> None:
+    for channel, values in enumerate(inputs.T):
+        label = f"input {channel}" if inputs.shape[1] <= len(COLOURS) else None
+        ax.plot(values, drawstyle="steps-mid", color=colour(channel), label=label)
+    ax.set(xlabel="step $k$", ylabel="input")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    legend(ax)
