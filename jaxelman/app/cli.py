@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .files.models import Model
 
 NO_RESULT, BAD_INPUT = 1, 2
+_SAMPLES, _DIAGRAM_POINTS = 64, 10_000
 
 app = typer.Typer(
     add_completion=False,
@@ -112,6 +113,55 @@ def analyze(
             _stop(f"{model}: {analysis.failure}", NO_RESULT)
         if figure and plot:
             analysis.draw(figure)
+            figure.savefig(plot)
+
+
+@app.command()
+def sweep(
+    model: ModelArgument,
+    vary: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME=START:STOP:COUNT",
+            help="A parameter and its values, which may also be listed with commas. gain scales "
+            "the recurrent weights, amplitude scales the input and offset adds to it. alpha and "
+            "gamma set those factors. delays and decay scale those of a delayed network.",
+        ),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep the table in this Zarr store, or resume from it."),
+    ] = None,
+    plot: PlotOption = None,
+    inputs: InputsOption = None,
+    starts: Annotated[int, typer.Option(help="Count the attractors from this many starts.")] = 0,
+    duration: Annotated[float | None, typer.Option(help="How long a delayed network runs.")] = None,
+) -> None:
+    """Find what a network does from rest, over a grid of parameters.
+
+    --plot draws a regime map for two parameters, and an orbit diagram for one.
+    """
+    with _session():
+        from ..studies.sweeps.sweep import sweep_grid
+        from .variations import builder, count_regimes, parse_grid
+
+        figure = _new_figure(plot)
+        read = _read(model, inputs)
+        grid = parse_grid(vary, read)
+        first, *others = grid.values()
+        is_diagram = not others and read.inputs is not None and len(first) <= _DIAGRAM_POINTS
+        if figure and not (is_diagram or len(grid) == 2):
+            raise ValueError(
+                f"--plot needs two --vary options, or one with at most {_DIAGRAM_POINTS:,} values "
+                "for a discrete network"
+            )
+        options = {"starts": starts, "duration": duration or read.duration}
+        table = sweep_grid(builder(read), grid, out, samples=_SAMPLES * is_diagram, **options)
+        print(count_regimes(table))
+        if figure and plot:
+            from .plot import orbit_diagram, regimes
+
+            (orbit_diagram if is_diagram else regimes)(table, figure.add_subplot())
             figure.savefig(plot)
 
 

@@ -54,7 +54,7 @@ class Batch:
                 others.append(None if eqx.is_array(leaf) else leaf)
             skeleton.append((name, structure, tuple(others)))
         batch = cls(arrays, tuple(ranks), tuple(skeleton))
-        batch._check_axes()
+        batch.check_axes()
         return batch
 
     @property
@@ -101,7 +101,8 @@ class Batch:
             )
         )
 
-    def _check_axes(self) -> None:
+    def check_axes(self) -> None:
+        """Raise unless the batch axes broadcast."""
         try:
             _ = self.shape
         except ValueError:

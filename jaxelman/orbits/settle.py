@@ -57,8 +57,7 @@ def settle(
         return attempt(run, budget)
 
     def hopeful_attempt(turn: Turn) -> Turn:
-        fresh = jnp.isnan(turn.run.gap).all() & (turn.run.periods == 0)
-        return attempt(turn.run, jnp.where(fresh, 1, budget))
+        return attempt(turn.run, jnp.where(turn.run.periods == 0, 1, budget))
 
     def unfinished(turn: Turn) -> Array:
         return (turn.run.periods < budget) & _many(~turn.closed)
@@ -85,7 +84,9 @@ def _iterate(system: System, run: Run, limit: Int[Array, ""], tolerance: Toleran
             0, count, lambda _, pair: (pair[1], system.advance(pair[1])), (run.state, run.state)
         )
         gap = peak(state - before)
-        rate = 1 - (1 - gap / run.gap) / count  # at least the mean rate per period
+        # A run may be at rounding when first seen. Then only the way it came shows the decay.
+        earlier = jnp.where(jnp.isnan(run.gap), peak(state - run.state), run.gap)
+        rate = 1 - (1 - gap / earlier) / count  # at least the mean rate per period
         # At this rate, the distance that is left after one more period is within the tolerance.
         near = 1.2 * gap * rate < tolerance.at(peak(state)) * (1 - rate)
         return Run(state, gap, run.ready | near, run.periods + count)

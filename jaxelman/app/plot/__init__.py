@@ -8,6 +8,7 @@ from .design import design
 from .graphs import graph
 from .memories import recall
 from .orbits import multipliers, orbit
+from .sweeps import orbit_diagram, regimes
 
 __all__ = [
     "basins",
@@ -16,8 +17,10 @@ __all__ = [
     "graph",
     "multipliers",
     "orbit",
+    "orbit_diagram",
     "phase",
     "recall",
+    "regimes",
     "roots",
     "time_courses",
 ]

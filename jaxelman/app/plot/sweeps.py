@@ -1,0 +1,97 @@
+"""The table of a sweep, as a map of regimes or as an orbit diagram."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.patches import Patch
+
+from .style import (
+    BLACK,
+    BLUE,
+    GREY,
+    LIGHT_GREY,
+    ORANGE,
+    SKY,
+    VERMILION,
+    YELLOW,
+    axes,
+    chosen,
+    legend,
+)
+
+_COLOURS = {
+    "periodic": BLUE,
+    "equilibrium": BLUE,
+    "subharmonic": SKY,
+    "quasiperiodic": YELLOW,
+    "oscillating": ORANGE,
+    "chaotic": VERMILION,
+    "diverged": BLACK,
+    "unresolved": GREY,
+    "pending": LIGHT_GREY,
+}
+
+
+def regimes(table: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """Draw a regime map, with the table's first axis across and its second upwards.
+
+    Args:
+        table: From a sweep over two parameters. Cut a larger one down with `table.sel`.
+        ax: Where to draw.
+    """
+    across, upwards = _parameters(table, 2)
+    names = table["regime"].sortby([across, upwards]).compute()
+    present = [name for name in _COLOURS if (names == name).any()]
+    places = sum(place * (names.values == name) for place, name in enumerate(present))
+    ax = axes(ax)
+    ax.pcolormesh(
+        names[across],
+        names[upwards],
+        np.transpose(places),
+        cmap=ListedColormap([_COLOURS[name] for name in present]),
+        vmin=-0.5,
+        vmax=len(present) - 0.5,
+        rasterized=True,
+    )
+    _label(ax, across, upwards)
+    legend(ax, [Patch(color=_COLOURS[name], label=name) for name in present])
+    return ax
+
+
+def orbit_diagram(table: xr.Dataset, ax: Axes | None = None, *, output: int = 0) -> Axes:
+    """Draw an output once a period on the attractor, against the table's one parameter.
+
+    Args:
+        table: From a sweep with the option `samples`, such as `samples=64`.
+        ax: Where to draw.
+        output: Which output.
+    """
+    (across,) = _parameters(table, 1)
+    if "samples" not in table:
+        raise ValueError("table has no samples to draw; sweep with samples=64")
+    samples = table["samples"].values[..., chosen("output", output, table.sizes["output"])[0]]
+    names, ax, handles = table["regime"].values, axes(ax), []
+    for name, colour in _COLOURS.items():
+        if name != "diverged" and (shown := names == name).any():
+            colour = ORANGE if colour == YELLOW else colour  # yellow dots vanish on white
+            places = table[across].values[shown].repeat(samples.shape[1])
+            ax.plot(places, samples[shown].ravel(), ".", ms=1.5, mew=0, c=colour, rasterized=True)
+            handles.append(Patch(color=colour, label=name))
+    _label(ax, across, f"output {output}, once a period")
+    legend(ax, handles)
+    return ax
+
+
+def _parameters(table: xr.Dataset, count: int) -> list[str]:
+    if not (isinstance(table, xr.Dataset) and "regime" in table):
+        raise TypeError(f"table is a {type(table).__name__}, but a sweep's dataset was expected")
+    names = [str(name) for name in table["regime"].dims]
+    if len(names) != count:
+        raise ValueError(f"table has the axes {names}, but {count} were expected; use table.sel")
+    return names
+
+
+def _label(ax: Axes, across: str, upwards: str) -> None:
+    ax.set_xlabel(across, parse_math=False)
+    ax.set_ylabel(upwards, parse_math=False)

@@ -1,0 +1,1 @@
+"""Sweeps: what each of very many networks does."""

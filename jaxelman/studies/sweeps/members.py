@@ -1,0 +1,174 @@
+"""The members of a sweep: a batch of arguments, and a function that makes a network of each."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ...core.batches import Batch
+from ...core.checks import as_array, float_dtype
+from ...core.tiles import own_bytes
+from ...delays.networks import AbstractDelayedNetwork
+from ...orbits.arguments import as_network
+from .columns import SweepOptions, essence
+
+MAX_MEMBERS = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Members:
+    """`build(**arguments)` gives one member's network and inputs. The batch is on the host."""
+
+    batch: Batch
+    build: Callable[..., Any]
+    coords: dict[str, np.ndarray]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch.shape
+
+    @property
+    def one(self) -> list[jax.ShapeDtypeStruct]:
+        """The shapes of one member's arrays."""
+        return [
+            jax.ShapeDtypeStruct(array.shape[len(own) :], array.dtype)
+            for array, own in zip(self.batch.arrays, self.batch.shapes, strict=True)
+        ]
+
+    @functools.cached_property
+    def member_bytes(self) -> int:
+        if self.build is _as_given:
+            return own_bytes(self.batch)
+        built = jax.eval_shape(lambda arrays: essence(SweepOptions(), *self.make(arrays)), self.one)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(built))
+
+    def make(self, arrays: Sequence) -> tuple[Any, Any]:
+        built = self.build(**self.batch.unpack(list(arrays)))
+        if not (isinstance(built, tuple | list) and len(built) == 2):
+            found = type(built).__name__
+            raise TypeError(f"build returned a {found}, but (network, inputs) was expected")
+        return built[0], built[1]
+
+    def recipe(self, options: SweepOptions) -> Hashable:
+        """Equal for sweeps that one compiled program can serve."""
+        if self.build is _as_given and options.measure is None:
+            return options, self.batch.skeleton, self.batch.ranks
+        return self._source(options)
+
+    def digest(self, options: SweepOptions) -> str:
+        """Equal only for sweeps with the same table."""
+        digest = hashlib.sha256(self._source(options).encode())
+        for name, array in [*self.coords.items(), *enumerate(self.batch.arrays)]:
+            array = array.astype(str) if array.dtype == object else array
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def _source(self, options: SweepOptions) -> str:
+        """The user's functions as a program, which shows the values that they close over too."""
+        traced = jax.jit(lambda arrays: essence(options, *self.make(arrays))).trace(self.one)
+        settings = dataclasses.replace(options, measure=None)
+        text = traced.lower(lowering_platforms=("cpu",)).as_text()
+        return f"{settings}\n{text}"
+
+
+def _require_count(shape: tuple[int, ...]) -> None:
+    if not 0 < math.prod(shape) <= MAX_MEMBERS:
+        raise ValueError(
+            f"the sweep has shape {shape}, but 1 to {MAX_MEMBERS:,} members were expected"
+        )
+
+
+def _as_given(network: Any, inputs: Any) -> tuple[Any, Any]:
+    return network, inputs
+
+
+def batch_members(networks: Any, inputs: Any, coords: Mapping[str, Sequence] | None) -> Members:
+    """The members of a network with batch axes, or of a list of networks."""
+    listed = list(networks) if isinstance(networks, list | tuple) else [networks]
+    if not listed:
+        raise ValueError("networks is empty, but at least one network was expected")
+    listed = [one if isinstance(one, AbstractDelayedNetwork) else as_network(one) for one in listed]
+    first = listed[0]
+    dtype = float_dtype(first, inputs)
+    if not isinstance(first, AbstractDelayedNetwork):
+        given = first.as_inputs(inputs, dtype), 2
+    else:
+        given = inputs if callable(inputs) else as_array("inputs", inputs, (first.size,), dtype), 1
+    batch = Batch.of(network=(first, None), inputs=given)
+    arrays = [np.asarray(array) for array in batch.arrays]
+    if isinstance(networks, list | tuple):
+        stacked = _stack(listed)
+        arrays[: len(stacked)] = stacked
+    batch = batch.replace(arrays)
+    batch.check_axes()
+    _require_count(batch.shape)
+    return Members(batch, _as_given, _as_coords(coords, batch.shape))
+
+
+def _stack(networks: list[Any]) -> list[np.ndarray]:
+    def layout(network: Any) -> Any:
+        arrays, others = eqx.partition(network, eqx.is_array)
+        return jax.tree.flatten(others), [np.shape(leaf) for leaf in jax.tree.leaves(arrays)]
+
+    wanted = layout(networks[0])
+    for index, network in enumerate(networks):
+        if network.batch_shape or layout(network) != wanted:
+            raise ValueError(
+                f"networks[{index}] is a batch, or differs from networks[0] in more than its "
+                "weights; sweep each structure by itself, or use sweep_grid"
+            )
+    each = (Batch.of(network=(network, None)).arrays for network in networks)
+    return [np.stack(arrays) for arrays in zip(*each, strict=True)]
+
+
+def _as_coords(coords: Mapping[str, Sequence] | None, shape: tuple[int, ...]) -> dict:
+    if coords is None:
+        names = ["member"] if len(shape) == 1 else [f"member_{axis}" for axis in range(len(shape))]
+        return {name: np.arange(size) for name, size in zip(names, shape, strict=True)}
+    axes = _as_axes("coords", coords)
+    if (found := tuple(map(len, axes.values()))) != shape:
+        raise ValueError(f"coords has axes of lengths {found}, but the batch has shape {shape}")
+    return axes
+
+
+def _as_axes(argument: str, axes: Mapping[str, Sequence]) -> dict[str, np.ndarray]:
+    if not (isinstance(axes, Mapping) and all(isinstance(name, str) for name in axes)):
+        raise TypeError(f"{argument} is {axes!r}, but a dict from names to values was expected")
+    arrays = {}
+    for name, values in axes.items():
+        if isinstance(values, range) and len(values) > MAX_MEMBERS:
+            raise ValueError(f"{argument}[{name!r}] has over {MAX_MEMBERS:,} values; use fewer")
+        array = arrays[name] = np.array(values)
+        if array.ndim != 1 or not array.size:
+            raise ValueError(
+                f"{argument}[{name!r}] has shape {array.shape}, but a list of values was expected"
+            )
+    return arrays
+
+
+def grid_members(build: Callable[..., Any], grid: Mapping[str, Sequence]) -> Members:
+    """The members that `build` makes of each point of a grid."""
+    if not callable(build):
+        raise TypeError(f"build is a {type(build).__name__}, but a function was expected")
+    coords = _as_axes("grid", grid)
+    _require_count(tuple(map(len, coords.values())))
+    axes = np.meshgrid(*map(_as_numbers, coords, coords.values()), indexing="ij", sparse=True)
+    batch = Batch.of(**{name: (axis, 0) for name, axis in zip(coords, axes, strict=True)})
+    return Members(batch, build, coords)
+
+
+def _as_numbers(name: str, values: np.ndarray) -> np.ndarray:
+    """Whole numbers stay whole, so that they can be seeds or indices."""
+    if values.dtype.kind not in "biu":
+        return np.asarray(as_array(f"grid[{name!r}]", values, (), float_dtype(values)))
+    numbers = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+    if (numbers != values).any():
+        raise ValueError(f"grid[{name!r}] does not fit {numbers.dtype}; switch float64 on")
+    return numbers
