@@ -5,6 +5,7 @@ Without `ax` it makes a new figure. Colours can be told apart by colour-blind re
 
 from .delayed import basins, envelopes, phase, roots, time_courses
 from .design import design
+from .fits import fit
 from .graphs import graph
 from .memories import recall
 from .orbits import multipliers, orbit
@@ -14,6 +15,7 @@ __all__ = [
     "basins",
     "design",
     "envelopes",
+    "fit",
     "graph",
     "multipliers",
     "orbit",

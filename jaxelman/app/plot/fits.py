@@ -1,0 +1,48 @@
+"""A fitted model against its data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from ...studies.fit import Fit
+from .style import GREY, axes, chosen, colour, legend
+
+
+def fit(
+    fit: Fit,
+    ax: Axes | None = None,
+    *,
+    channels: Sequence[int] | None = None,
+    sequence: int = 0,
+) -> Axes:
+    """Draw the measured outputs as dots, and the model's free run as lines.
+
+    Args:
+        fit: What `fit` returns.
+        ax: Where to draw.
+        channels: Which outputs. All by default.
+        sequence: Which of a batch of sequences, counted along its flattened axes.
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"fit is a {type(fit).__name__}, but a Fit was expected")
+    shape = -1, *fit.outputs.shape[-2:]
+    measured, predicted = (np.reshape(np.asarray(y), shape) for y in (fit.outputs, fit.predictions))
+    (index,) = chosen("sequence", sequence, len(measured))
+    channels = chosen("channels", channels, shape[-1])
+    ax = axes(ax, (8, 3.5))
+    dots = {"linestyle": "", "marker": ".", "markersize": 5, "markeredgewidth": 0}
+    for place, channel in enumerate(channels):
+        data, model = measured[index, :, channel], predicted[index, :, channel]
+        label = f"output {channel}, RMSE {np.sqrt(np.mean((model - data) ** 2)):.3g}"
+        ax.plot(data, color=colour(place) if len(channels) > 1 else GREY, alpha=0.6, **dots)
+        ax.plot(model, color=colour(place), linewidth=1.2, label=label)
+    legend(
+        ax, [Line2D([], [], color=GREY, label="data", **dots), *ax.get_legend_handles_labels()[0]]
+    )
+    which = f", sequence {index}" if len(measured) > 1 else ""
+    ax.set(xlabel="step $k$", ylabel="output", title=f"Fitted model and its data{which}")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    return ax
