@@ -10,7 +10,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float
 
 from ..core.checks import float_dtype
@@ -80,8 +79,9 @@ def inequalities(network: Provable, weightings: Vector, rate: Array) -> list[Flo
         entries, weightings = jnp.split(weightings, [len(rows)])
         entries = jnp.where(rows == columns, jnp.exp(entries), entries)
         weighting = jnp.zeros_like(loop).at[rows, columns].set(entries)
-        scaled = weighting @ loop.at[:states].divide(rate)
-        scaled = solve_triangular(weighting, scaled.T, trans="T").T
+        linear = len(loop) == states
+        inverse = jnp.linalg.pinv(weighting, 0) if linear else jnp.diag(1 / entries)
+        scaled = weighting @ loop.at[:states].divide(rate) @ inverse
         eye = jnp.eye(len(loop), dtype=loop.dtype)
         matrices.append(jnp.block([[eye, scaled], [scaled.T, eye]]))
     return matrices
@@ -89,14 +89,14 @@ def inequalities(network: Provable, weightings: Vector, rate: Array) -> list[Flo
 
 def barrier(matrices: list[Float[Array, "k k"]]) -> Float[Array, ""] | float:
     """`-log det`, which is NaN unless all are positive definite."""
-    logs = (jnp.log(jnp.linalg.cholesky(matrix).diagonal()).sum() for matrix in matrices)
-    return -2 * sum(logs)
+    # Not by Cholesky: its solves, from several threads at once, can deadlock jaxlib's LAPACK.
+    return -sum(jnp.log(jnp.linalg.eigvalsh(matrix)).sum() for matrix in matrices)
 
 
 def barrier_curvature(matrix: Float[Array, "k k"], changes: Float[Array, "k k q"]) -> Array:
     """The barrier's Hessian along q directions, as if the matrix were linear in them."""
-    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
-    whiten = solve_triangular(jnp.linalg.cholesky(matrix), eye, lower=True)
+    values, vectors = jnp.linalg.eigh(matrix)
+    whiten = (vectors / jnp.sqrt(values)).T
     rows = jnp.einsum("ai,ijq,bj->abq", whiten, changes, whiten).reshape(matrix.size, -1)
     return rows.T @ rows
 

@@ -34,7 +34,7 @@ _SETTLING_STEPS, _SETTLING_PERIODS = 4096, 8
 _BARRIER = 1e-3  # about the share of the error that is given up for each active constraint
 # Chosen by cross-validation within the cascaded tanks' estimation record, and on simulated tanks.
 _STATE_NOISE, _WEIGHT_COST = 0.007, 3e-5
-_PROBED_STEPS, _MAX_PROBES = 8192, 8
+_PROBED_STEPS, _SHORTEST_PROBE, _MAX_PROBES = 8192, 256, 8
 
 
 class Training(eqx.Module):
@@ -100,14 +100,17 @@ class Training(eqx.Module):
     def residuals(self, predicted: Outputs) -> Outputs:
         return (predicted - self.outputs) / self.units[1].scale
 
-    def evaluate(self, x: Vector, second_order: bool) -> Point:
-        """The loss at `x`, with the mean squared error as the point's notes."""
-        if second_order:
+    def evaluate(self, x: Vector, window: int) -> Point:
+        """The loss at `x`, with the mean squared error as the point's notes.
+
+        The curvature comes from the first `window` steps of each sequence. With 0 there is none.
+        """
+        if window == len(self.counted):
             starts = self.simulate(self.model(x), x)[1] if self.periodic else self._starts(x)
-            error, slope, bend = self._gauss_newton(x, starts)
+            error, slope, bend = self._gauss_newton(x, starts, window)
         else:
             (error, starts), slope = jax.value_and_grad(self._error, has_aux=True)(x)
-            slope, bend = slope / 2, None
+            slope, bend = slope / 2, self._gauss_newton(x, starts, window)[2] if window else None
         sized = jnp.ones_like(x).at[self.weight_count : len(x) - self.state_count].set(0)
         jitter, push = jax.value_and_grad(self._jitter)(x, starts)
         barrier, repulsion = jax.value_and_grad(self._barrier)(x)
@@ -146,9 +149,11 @@ class Training(eqx.Module):
         errors = jnp.square(self.residuals(predicted)).mean((0, 2))
         return jnp.average(errors, weights=self.counted), starts
 
-    def _gauss_newton(self, x: Vector, starts: States) -> Normal:
+    def _gauss_newton(self, x: Vector, starts: States, window: int) -> Normal:
         p, scale = self.weight_count, state_units(self.given, *self.units).scale
-        shares = self.counted / (self.counted.mean() * self.outputs.size)
+        inputs, outputs = self.inputs[:, :window], self.outputs[:, :window]
+        shares = self.counted[:window] / (self.counted[:window].mean() * outputs.size)
+        part = window / len(self.counted)
 
         def step(weights: Vector, state: Vector, data: tuple) -> tuple[Vector, Vector]:
             u, y, root = data
@@ -158,17 +163,19 @@ class Training(eqx.Module):
         def add(total: Array, sequence: tuple) -> tuple[Array, tuple]:
             start, u, y = sequence
             normal, reach = run_equations(step, x[:p], start, (u, y, jnp.sqrt(shares)))
-            squares, gradient, curvature = on_orbit(normal, reach) if self.periodic else normal
+            closes = self.periodic and part == 1
+            squares, gradient, curvature = on_orbit(normal, reach) if closes else normal
             return total + curvature[:p, :p], (squares, gradient, curvature[p:])
 
-        sequences = starts / scale, self.inputs, self.outputs
+        sequences = starts / scale, inputs, outputs
         shared, (squares, gradients, rows) = jax.lax.scan(
             add, jnp.zeros((p, p), x.dtype), sequences
         )
         gradient = jnp.zeros_like(x).at[:p].set(gradients[:, :p].sum(0))
         curvature = jnp.zeros((len(x), len(x)), x.dtype).at[:p, :p].set(shared)
         if self.state_count:
-            # A sequence's start touches only the weights and itself.
+            # A sequence's start touches only the weights and itself, and mostly within the window.
+            rows = part * rows
             own = jnp.arange(len(x) - self.state_count, len(x)).reshape(starts.shape)
             gradient = gradient.at[own].set(gradients[:, p:])
             curvature = curvature.at[own[:, :, None], own[:, None]].set(rows[..., p:])
@@ -179,7 +186,8 @@ class Training(eqx.Module):
     def _jitter(self, x: Vector, starts: States) -> Float[Array, ""]:
         """The mean squared response to small white noise in the state, from a few fixed draws."""
         model, scale = self.model(x), state_units(self.given, *self.units).scale
-        sequences, time, _ = self.inputs.shape
+        inputs = self.inputs[:, : max(_PROBED_STEPS // len(starts), _SHORTEST_PROBE)]
+        sequences, time, _ = inputs.shape
         count = min(math.ceil(_PROBED_STEPS / (sequences * time)), _MAX_PROBES)
         shape = sequences, time, count, len(scale)
         kicks = _STATE_NOISE * scale * jax.random.rademacher(jax.random.key(0), shape, x.dtype)
@@ -193,7 +201,7 @@ class Training(eqx.Module):
         def responses(start: Vector, u: Array, kicks: Array) -> Array:
             return jax.lax.scan(step, (start, jnp.zeros_like(kicks[0])), (u, kicks))[1]
 
-        changes = jax.vmap(responses)(starts, self.inputs, kicks)
+        changes = jax.vmap(responses)(starts, inputs, kicks)
         return jnp.mean(jnp.square(changes / self.units[1].scale))
 
     def _inequalities(self, x: Vector) -> list[Array]:

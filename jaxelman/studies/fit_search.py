@@ -45,8 +45,8 @@ def race(
     training: Training, starts: Float[np.ndarray, "restarts x"], plan: Plan, tick: Tick
 ) -> Outcome:
     """Step the restarts side by side, and drop those that fall behind."""
-    count, job = len(starts), _Step(starts.shape[1], plan.second_order)
-    rows, x = np.array(_first_rows(starts, plan.second_order)), starts.copy()
+    count, job = len(starts), _Step(starts.shape[1], plan.window)
+    rows, x = np.array(_first_rows(starts, plan.window)), starts.copy()
     losses, errors = np.full((2, count), np.inf, starts.dtype)
     done, racing, history = np.zeros(count, bool), np.arange(count), []
     while len(history) < plan.max_steps and not done[racing].all():
@@ -117,7 +117,7 @@ class _Step(AbstractJob):
     """One step of each restart, whose `Search` travels as one row of numbers."""
 
     size: int
-    second_order: bool
+    window: int
 
     def member_bytes(self, batch: Batch) -> int:
         return 2**30  # a restart fills a core's cache, so each is a chunk of its own
@@ -126,18 +126,18 @@ class _Step(AbstractJob):
         return batch.map(self._member), None, None
 
     def _member(self, training: Training, row: Vector) -> PyTree:
-        _, unravel = ravel_pytree(_search(jnp.zeros(self.size, row.dtype), self.second_order))
+        _, unravel = ravel_pytree(_search(jnp.zeros(self.size, row.dtype), self.window))
         search = advance(
-            lambda x, _: training.evaluate(x, self.second_order), unravel(row), atol=_LEAST_GAIN
+            lambda x, _: training.evaluate(x, self.window), unravel(row), atol=_LEAST_GAIN
         )
         point = search.point
         return ravel_pytree(search)[0], point.x, point.loss, point.notes, search.done
 
 
-def _search(x: Vector, second_order: bool) -> Search:
-    return begin(x, jnp.full((), jnp.inf, x.dtype), second_order)
+def _search(x: Vector, window: int) -> Search:
+    return begin(x, jnp.full((), jnp.inf, x.dtype), second_order=window > 0)
 
 
 @eqx.filter_jit
-def _first_rows(starts: Float[np.ndarray, "restarts x"], second_order: bool) -> Array:
-    return jax.vmap(lambda x: ravel_pytree(_search(x, second_order))[0])(starts)
+def _first_rows(starts: Float[np.ndarray, "restarts x"], window: int) -> Array:
+    return jax.vmap(lambda x: ravel_pytree(_search(x, window))[0])(starts)

@@ -22,13 +22,8 @@ _BIAS = 0.3
 _OTHER_STARTS = 4  # beside the linear models
 # The strength of a fresh network's loops, and how much of its own past each neuron keeps.
 _TEMPERS = (0.3, 0.8), (1.0, 0.0), (0.4, 0.0)
-_LINEAR_SWINGS = (
-    0.1,
-    0.25,
-    0.25,
-    0.1,
-    0.6,
-)  # of a neuron's input, so from nearly linear to visibly curved
+# The size of a neuron's input in a linear start, from nearly linear to visibly curved.
+_LINEAR_SWINGS = 0.03, 0.25, 0.1, 0.1, 0.25, 0.25, 0.6
 
 
 def starts(training: Training, count: int, key: PRNGKeyArray) -> Float[np.ndarray, "count x"]:
@@ -83,11 +78,9 @@ def _imitating(network: AbstractElman, model: LinearModel, swing: float, rng: An
     A[:order], B[:order] = np.pad(model.A, ((0, 0), (0, n - order))), model.B
     # Any basis gives the same linear model, but another curvature.
     basis = np.linalg.qr(rng.normal(size=(n, n)))[0]
-    A, B = basis @ A @ basis.T, basis @ B
-    size = swing * slope
-    A, B = (A - alpha * np.eye(n)) * size[:, None] / size, B * size[:, None]
-    C = model.C @ basis.T[:order] / size
-    A, B = A / slope[:, None], B / slope[:, None]
+    # Each context then lies `swing * slope` times the model's state from its steady value.
+    A = (basis @ A @ basis.T - alpha * np.eye(n)) / slope
+    B, C = swing * basis @ B, model.C @ basis.T[:order] / (swing * slope)
     arrays = {"A": A, "B": B, "C": C, "output_bias": -C @ value}
     arrays["hidden_bias"] = point - A @ value / (1 - alpha)
     if isinstance(network, OHFElman):

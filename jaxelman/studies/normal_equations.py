@@ -56,7 +56,7 @@ def run_equations(
 
     zero = Normal(*(jnp.zeros((p + n,) * rank, state.dtype) for rank in range(3)))
     start = state, jnp.eye(n, p + n, p, state.dtype), zero
-    chunks = jax.tree.map(lambda rows: rows.take(times, 0, mode="clip"), data), times < time
+    chunks = jax.tree.map(lambda rows: jnp.take(rows, times, 0, mode="clip"), data), times < time
     _, reach, total = jax.lax.scan(add_chunk, start, chunks)[0]
     return total, reach
 
@@ -64,7 +64,10 @@ def run_equations(
 def on_orbit(run: Normal, reach: Float[Array, "n q"]) -> Normal:
     """The equations in the weights alone, when the first state follows them to stay periodic."""
     n, q = reach.shape
-    shifts = jnp.linalg.solve(jnp.eye(n, dtype=reach.dtype) - reach[:, q - n :], reach[:, : q - n])
+    # Solves with many columns, from several threads at once, can deadlock jaxlib's LAPACK.
+    shifts = (
+        jnp.linalg.pinv(jnp.eye(n, dtype=reach.dtype) - reach[:, q - n :], 0) @ reach[:, : q - n]
+    )
 
     def eliminate(rows: Array) -> Array:
         return rows[..., : q - n] + rows[..., q - n :] @ shifts
