@@ -1,10 +1,7 @@
 """Time `periodic_orbit` beside Numba and optimistix: python -m benchmarks.orbits [TABLE ...]"""
 
-import multiprocessing
-import resource
 import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import jax
@@ -14,7 +11,7 @@ import jaxelman as je
 
 from .ensembles import ALPHA, INPUTS, MILD, RESIDUAL, STRONG, Ensemble, optimistix_orbits
 from .numba_orbits import compile_solver
-from .timing import best_times, print_header, print_row, seconds
+from .timing import best_times, in_new_process, peak_bytes, print_header, print_row, seconds
 
 jax.config.update("jax_enable_x64", True)
 
@@ -96,7 +93,7 @@ def gradient():
     for n, period, count in MILD_CASES[::2]:
         arrays = Ensemble.draw(n, period, count // 4, MILD).on_device()
 
-        def slope(states):
+        def slope(states, arrays=arrays):
             loss = jax.grad(lambda *weights: (states(*weights) ** 2).sum(), (0, 1))
             return partial(jax.jit(loss), *arrays)
 
@@ -123,12 +120,11 @@ def single():
 def _peak_memory(n, period, count):
     ensemble = Ensemble.draw(n, period, 1, MILD)
     jax.block_until_ready(states_of(*ensemble))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_bytes()
     ensemble = Ensemble.draw(n, period, count, MILD)
     networks = ensemble.networks()
     orbit = jax.block_until_ready(je.periodic_orbit(networks, ensemble.u))
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit
+    peak = peak_bytes() - before
     data = sum(leaf.nbytes for leaf in jax.tree.leaves((networks, orbit)))
     return data / 1e6, peak / data
 
@@ -137,11 +133,6 @@ def memory():
     print_header("Peak memory", "n, N", "networks", "inputs and results, MB", "peak, as a multiple")
     for case in (3, 3, 10**6), (8, 16, 10**6), (32, 64, 10**4):
         print_row(f"{case[0]}, {case[1]}", case[2], *in_new_process(_peak_memory, *case))
-
-
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """Time rivals side by side, and print the table."""
 
+import multiprocessing
 import os
+import resource
+import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 
@@ -26,6 +30,17 @@ def best_times(functions, repeats=5, budget=2.0):
             if sum(times[name]) < budget:
                 times[name].append(seconds(function))
     return {name: min(taken) for name, taken in times.items()}
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_bytes():
+    """The most memory that this process has held."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def print_header(title, *columns):

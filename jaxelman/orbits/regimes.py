@@ -29,9 +29,12 @@ from .multipliers import generic_basis
 from .system import Mask, System, Tolerance, flat_step, tile_lanes
 from .watch import watch
 
-TRANSIENT = 4096
-_SHORT_WINDOWS, _LONG_WINDOWS = 4, 4
-_LONG_RUN_LANES = 72
+TRANSIENT = 16384
+# The windows' lengths, as doublings of the first. The later ones carry a tangent along.
+_DOUBLINGS = 0, 1, 2, 3, 4, 5, 3, 4, 5, 6, 7
+_PLAIN, _STRETCHED = range(6), range(6, 11)
+_TAIL_LANES = 8, 24  # for the last windows, which few members need: larger networks, and small ones
+_LENGTH_GROUPS = 1, 2, 3, 9
 _MAX_ARNOLDI_PASSES = 32
 # Logarithms of a tangent's growth over a window: chaos is above the first, a torus within the
 # second, and a run has converged beyond doubt below the third.
@@ -126,22 +129,22 @@ class _RegimeJob(AbstractJob):
             residual=runs.gap,
         )
         record = fate, notes
-        for stretch, count in (False, _SHORT_WINDOWS), (True, _LONG_WINDOWS):
-            width = min(lanes, _LONG_RUN_LANES) if stretch and on_cpu() else lanes
-            windows = functools.partial(self._watch_all, batch, width, stretch)
-            record = jax.lax.fori_loop(0, count, windows, record)
+        narrow = min(lanes, _TAIL_LANES[self.size < 8]) if on_cpu() else lanes
+        for width, windows in (lanes, _PLAIN), (lanes, _STRETCHED[:1]), (narrow, _STRETCHED[1:]):
+            watch_all = functools.partial(self._watch_all, batch, width, windows[0] in _STRETCHED)
+            record = jax.lax.fori_loop(windows.start, windows.stop, watch_all, record)
 
-        # Orbits of one period go first, so that no long one holds up their tiles.
+        # Orbits of like length share tiles, so that no long one holds up the others.
         def measure(group: Array, record: tuple) -> tuple:
-            wanted = (record[0].multiple == 1) == (group == 0)
-            return update_in_tiles(self._measure, batch, record, lanes, wanted)
+            own_group = (record[0].multiple[..., None] >= np.array(_LENGTH_GROUPS)).sum(-1)
+            return update_in_tiles(self._measure, batch, record, lanes, own_group == group)
 
-        return jax.lax.fori_loop(0, 2, measure, record)[0], None, None
+        return jax.lax.fori_loop(0, len(_LENGTH_GROUPS) + 1, measure, record)[0], None, None
 
-    def _periods(self, doublings: Array | int) -> Array:
-        """The length of a window. The short ones make up the transient."""
-        first = max(math.ceil(self.transient / 2**_SHORT_WINDOWS / self.period), 4)
-        return jnp.int32(first) << jnp.int32(doublings)
+    def _periods(self, window: Array | int) -> Array:
+        """The length of a window. The plain ones make up the transient."""
+        first = max(math.ceil(self.transient / 2 ** len(_PLAIN) / self.period), 2)
+        return (first << jnp.array(_DOUBLINGS, jnp.int32))[window]
 
     def _unstarted(self, network: AbstractNetwork, inputs: Array, start: Array) -> tuple:
         y = jax.eval_shape(lambda: flat_step(network, start, inputs[0])[1])
@@ -165,21 +168,23 @@ class _RegimeJob(AbstractJob):
         self, stretch: bool, k: Array, record: tuple, network: AbstractNetwork, inputs: Array, **_
     ) -> tuple[tuple, bool]:
         fate, notes = record
-        periods = self._periods(k + stretch * _SHORT_WINDOWS)
+        periods = self._periods(k)
         system = System.of(network, inputs)
         seen = watch(system, fate.state, notes.vector, periods, self.tolerance, stretch)
-        size, extent = jnp.maximum(peak(seen.low), peak(seen.high)), (seen.high - seen.low).sum(0)
+        # A plain window leaves most of what it saw unused, so the compiler drops that.
+        low, high = (seen.low, seen.high) if stretch else (seen.state, seen.state)
+        size, extent = jnp.maximum(peak(low), peak(high)), (high - low).sum(0)
         # A run that nears an orbit from alternate sides first closes after twice its period.
         closed = (seen.multiple > 0) & (~seen.near_miss | (seen.growth < _CONVERGED))
         swelling = jnp.log(size / notes.size)
-        steady = seen.returned & (abs(extent - notes.extent) <= _STEADY * extent)
+        steady = stretch and seen.returned & (abs(extent - notes.extent) <= _STEADY * extent)
         verdicts = [
             (~jnp.isfinite(peak(seen.state)), Regime.diverged),
             (closed & (seen.multiple == 1), Regime.periodic),
             (closed, Regime.subharmonic),
             ((seen.growth > _CHAOTIC) & (swelling < seen.growth / 4), Regime.chaotic),
-            (stretch & (k > 0) & steady & (abs(seen.growth) < _NEUTRAL), Regime.quasiperiodic),
-            (stretch & (k == _LONG_WINDOWS - 1) & (swelling > 0.5), Regime.diverged),
+            ((k > _STRETCHED[0]) & steady & (abs(seen.growth) < _NEUTRAL), Regime.quasiperiodic),
+            ((k == _STRETCHED[-1]) & (swelling > 0.4), Regime.diverged),
         ]
         regime = jnp.select(*zip(*verdicts, strict=True), Regime.unresolved).astype(jnp.int8)
         closed &= regime != Regime.diverged
@@ -199,7 +204,7 @@ class _RegimeJob(AbstractJob):
         fate, notes = record
         system, closed = System.of(network, inputs), fate.multiple > 0
         diverged = fate.regime == Regime.diverged
-        periods = jnp.where(closed | diverged, fate.multiple, self._periods(2))
+        periods = jnp.where(closed | diverged, fate.multiple, self._periods(1))
         amplitude, outline = _ranges(system, fate.state, periods)
         exponent, vector, done = refine_exponent(system, fate.state, fate.multiple, notes.vector)
         fate = fate._replace(

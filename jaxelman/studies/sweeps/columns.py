@@ -43,7 +43,7 @@ class SweepOptions:
             state lies on the attractor and meets `inputs[0]`. It returns a dict of arrays, which
             become variables, or one array, which is named `measure`.
         transient: The steps that an unsettled run takes before it is tested for chaos. The
-            longest run is 16 times this.
+            longest run is 5 times this.
         duration: How long a delayed network is run. The default is 200.
     """
 
@@ -58,7 +58,7 @@ class SweepOptions:
         for name, least, most in (
             ("starts", 0, 2**10),
             ("samples", 0, 2**16),
-            ("transient", 1, 2**26),
+            ("transient", 1, 2**28),
         ):
             if as_count(name, getattr(self, name), least) > most:
                 raise ValueError(f"{name} is {getattr(self, name)}, but at most {most} is allowed")
