@@ -17,7 +17,7 @@ import jaxelman as je
 from .timing import best_times, print_header, print_row
 
 IN_SIZE, OUT_SIZE = 4, 2
-RUNS = (1, 1000), (8, 500), (32, 200)  # sequences, steps
+RUNS = (1, 1000), (8, 500), (32, 200), (64, 100)  # sequences, steps
 KEY = jax.random.key(0)
 
 
@@ -26,21 +26,20 @@ def microseconds(**functions):
     return [1e6 * time for time in times.values()]
 
 
-def torch_microseconds(function):
-    """PyTorch at its best: on one thread or on all. Its idle threads spin, so it is timed apart."""
+def in_turns(theirs, ours):
+    """PyTorch on one thread or on all, and jaxelman. Idle threads spin, so turns are long."""
     times = []
-    for threads in (os.cpu_count(), 1):
+    for threads in (os.cpu_count(), 1) * 2:
         torch.set_num_threads(threads)
-        times += microseconds(torch=function)
-    return min(times)
+        times.append(microseconds(torch=theirs) + microseconds(ours=ours))
+    return np.min(times, 0).tolist()
 
 
 def time_unroll(rnn, inputs):
     network, array = je.from_torch(rnn), jnp.asarray(inputs.numpy())
     with torch.inference_mode():
         np.testing.assert_allclose(network(array)[0], rnn(inputs)[0], atol=1e-5)
-        theirs = torch_microseconds(lambda: rnn(inputs))
-    return theirs, *microseconds(ours=lambda: network(array))
+        return in_turns(lambda: rnn(inputs), lambda: network(array))
 
 
 def time_training(rnn, inputs):
@@ -70,7 +69,7 @@ def time_training(rnn, inputs):
 
     arguments = params, adam.init(params), jnp.asarray(inputs.numpy()), jnp.asarray(targets.numpy())
     np.testing.assert_allclose(step(*arguments)[2], torch_step(), rtol=1e-4)
-    return torch_microseconds(torch_step), *microseconds(ours=lambda: step(*arguments))
+    return in_turns(torch_step, lambda: step(*arguments))
 
 
 def beside_torch():

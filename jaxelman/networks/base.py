@@ -2,7 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
@@ -14,7 +16,8 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from ..core.batches import Batch
 from ..core.checks import as_array, float_dtype
 from ..core.fields import Declaration, declarations
-from ..core.tiles import select
+from ..core.threads import compiler_options, is_transformed
+from ..core.tiles import tile_of
 from .layer import clip_factor
 
 # With this many states in a batch, each step is a large product already. Computing the feedforward
@@ -80,7 +83,7 @@ class AbstractNetwork(eqx.Module):
             state = type(self).as_state(self, "state", state, dtype)
         arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-        return _run(_Packed(arrays, (structure, others)), inputs, state)
+        return _compiled_run(is_transformed())(_Packed(arrays, (structure, others)), inputs, state)
 
     def __hash__(self) -> int:
         # `jax.jit(network)` hashes its function, and the arrays in a network cannot be hashed.
@@ -165,7 +168,11 @@ class _Packed:
     skeleton: Any = dataclasses.field(metadata={"static": True})
 
 
-@jax.jit
+@functools.cache
+def _compiled_run(is_traced: bool) -> Callable:
+    return jax.jit(_run, compiler_options=None if is_traced else compiler_options())
+
+
 def _run(packed: _Packed, inputs: Array, state: Array | None) -> tuple[PyTree, PyTree]:
     structure, others = packed.skeleton
     network = structure.unflatten(eqx.combine(packed.arrays, list(others)))
@@ -183,13 +190,7 @@ def _run(packed: _Packed, inputs: Array, state: Array | None) -> tuple[PyTree, P
 
 
 def _run_as_tile(batch: Batch) -> tuple[Array, Array]:
-    members = select(batch, slice(0, batch.size))
-    network, inputs, state = members.unpack(
-        [
-            jnp.moveaxis(array, 0, -1) if shape else array[..., None]
-            for array, shape in zip(members.arrays, members.shapes, strict=True)
-        ]
-    ).values()
+    network, inputs, state = tile_of(batch, jnp.arange(batch.size)).values()
 
     def widen(array: Array) -> Array:
         return jnp.broadcast_to(array, (*array.shape[:-1], batch.size))

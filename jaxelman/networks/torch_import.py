@@ -179,11 +179,8 @@ def _plain_network(
     layers: list[GatedLayer], activation: str, weight: Array | None, bias: Array | None
 ) -> Elman | LayeredNetwork:
     if len(layers) == 1:
-        A, B, hidden_bias = (
-            layers[0].weight_hh,
-            layers[0].weight_ih,
-            layers[0].bias_ih + layers[0].bias_hh,
-        )
+        (only,) = layers
+        A, B, hidden_bias = only.weight_hh, only.weight_ih, only.bias_ih + only.bias_hh
         return Elman.from_weights(A, B, weight, 0.0, hidden_bias, bias, activation)
     named, links, last = {}, [], INPUT
     for index, layer in enumerate(layers):

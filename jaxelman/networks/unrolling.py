@@ -93,12 +93,16 @@ def _run_loop(circuit: Circuit, names: Names, biases: ByName, record: _Record) -
         drives=_absorb(biases, record.feeds((e for e in outer if e not in thin), weights)),
         feeds=record.feeds(thin, weights),
     )
-    # A user's activation may close over traced values, which a custom rule cannot see.
-    built_in = all(graph.activations[name].is_built_in for name in names)
-    ends, values, contexts = (_trace_with_rule if built_in else _trace)(graph, names, loop)
+    trace = _trace_with_rule if _has_rule(graph, names) else _trace
+    ends, values, contexts = trace(graph, names, loop)
     record.values |= values
     record.contexts |= contexts
     return ends
+
+
+def _has_rule(graph: Graph, names: Names) -> bool:
+    """A user's activation may close over traced values, which a custom derivative cannot see."""
+    return all(graph.activations[name].is_built_in for name in names)
 
 
 def _absorb(drives: ByName, feeds: Feeds) -> ByName:
@@ -113,10 +117,14 @@ def _activate(graph: Graph, sums: ByName) -> ByName:
     return {name: jax.vmap(graph.activations[name])(total) for name, total in sums.items()}
 
 
-def _vector_times(matrix: Float[Array, "n m"], vector: Float[Array, " n"]) -> Float[Array, " m"]:
-    if max(matrix.shape) <= _SMALL:
+def _vector_times(
+    matrix: Float[Array, "n m"], vector: Float[Array, " n"], differentiated: bool
+) -> Float[Array, " m"]:
+    if max(matrix.shape) > _SMALL:
+        return jnp.matmul(vector, matrix, precision="highest")
+    if differentiated:  # separate terms are quicker to add, but much slower to transpose
         return (matrix * vector[:, None]).sum(0)
-    return jnp.matmul(vector, matrix, precision="highest")
+    return functools.reduce(jnp.add, map(jnp.multiply, jnp.unstack(matrix), jnp.unstack(vector)))
 
 
 def _scan(
@@ -132,7 +140,9 @@ def _scan(
     linearisation.
     """
     transposed = {edge: weight.T for edge, weight in loop.weights.items()}
-    circuit = Circuit(graph, transposed, {}, loop.alphas, _vector_times)
+    differentiated = slopes is not None or not _has_rule(graph, names)
+    product = functools.partial(_vector_times, differentiated=differentiated)
+    circuit = Circuit(graph, transposed, {}, loop.alphas, product)
     columns = {edge: jnp.transpose(weight) for edge, (weight, _) in loop.feeds.items()}
 
     def advance(memories: ByName, now: tuple) -> tuple[ByName, tuple]:
