@@ -6,7 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -31,6 +30,7 @@ class Design(eqx.Module):
         inputs: One period of the best input found. It keeps every limit.
         orbit: The network's steady response to it, sought from rest.
         loss: The loss of that orbit: by default its mean squared distance from the target.
+            It is infinite if no orbit was found.
         stable: Whether the orbit is stable, and a run from rest was seen to reach it.
         exponent: Its leading Floquet exponent per step.
         target: The target, with NaN where the mask is zero. None for a loss of your own.
@@ -124,14 +124,9 @@ def solve(batch: Batch, max_steps: Any, key: PRNGKeyArray, restarts: int) -> Des
     """Solve each member of a batch of `problem`, `initial` and `rtol`."""
 
     def member(problem: Problem, initial: Array | None, rtol: Array) -> Design:
-        target, goal = None, jnp.full_like(rtol, -jnp.inf)
-        if problem.target is not None:
-            target = jnp.where(problem.weights == 0, jnp.nan, problem.target)
-            goal = rtol**2 * problem.target_power
-        standing = search(problem, initial, Budget(goal, max_steps), key, restarts)
-        best, steps = standing.leader.verdict, standing.steps
-        loss = jnp.where(best.orbit.success, best.loss, jnp.nan)
-        return Design(best.inputs, best.orbit, loss, best.usable, best.exponent, target, steps)
+        standing = search(problem, initial, Budget(rtol, max_steps), key, restarts)
+        inputs, orbit, exponent, loss, usable = standing.leader.verdict
+        return Design(inputs, orbit, loss, usable, exponent, problem.target, standing.steps)
 
     return batch.map(member)
 

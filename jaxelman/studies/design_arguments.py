@@ -55,7 +55,7 @@ def as_problem(
 
 
 def _as_target(target: Any, mask: Any, outputs: int, dtype: np.dtype) -> tuple[Array, Any]:
-    """The target with zeros where it does not count, and the weight of each entry."""
+    """The target with NaN where it does not count, and the weight of each entry."""
     if mask is None:
         target = as_array("target", as_columns("target", target, dtype), ("N", outputs), dtype)
         return target, np.ones(target.shape[-2:], dtype)
@@ -77,7 +77,7 @@ def _as_target(target: Any, mask: Any, outputs: int, dtype: np.dtype) -> tuple[A
     target = as_array("target", xp.where(mask == 0, 0, wide_target), ("N", outputs), dtype)
     if xp is np and not mask.any((-2, -1)).all():
         raise ValueError("mask is zero everywhere, but some output must count")
-    return target, xp.array(mask)
+    return jnp.where(mask == 0, jnp.nan, target), xp.array(mask)
 
 
 def _as_period(period: int | None, **sequences: Array | None) -> int:

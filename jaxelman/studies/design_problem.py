@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..core.fields import member_field
 from ..core.results import Result
-from ..networks.base import AbstractNetwork
+from ..networks.base import AbstractNetwork, flatten_state
 from ..orbits.orbit import Orbit
 from ..orbits.system import flat_step
 from .descent import Point
@@ -39,7 +39,11 @@ class Problem(eqx.Module):
     @property
     def target_power(self) -> Float[Array, ""]:
         """The loss of an output that is zero."""
-        return jnp.average(jnp.square(self.target), weights=self.weights)  # pyright: ignore
+        return jnp.square(self.residuals(jnp.zeros((), self.limits.low.dtype))).sum()
+
+    @property
+    def rest(self) -> Vector:
+        return flatten_state(self.network.rest_state).astype(self.limits.low.dtype)
 
     def inputs(self, x: Vector) -> Inputs:
         return self.limits.filter(self.limits.scale * x.reshape(self.limits.low.shape))
@@ -49,7 +53,8 @@ class Problem(eqx.Module):
 
     def residuals(self, outputs: Float[Array, "period m"]) -> Vector:
         assert self.weights is not None
-        return (jnp.sqrt(self.weights / self.weights.sum()) * (outputs - self.target)).ravel()
+        errors = jnp.where(self.weights == 0, 0, outputs - self.target)
+        return (jnp.sqrt(self.weights / self.weights.sum()) * errors).ravel()
 
     def loss(self, orbit: Orbit, u: Inputs) -> Float[Array, ""]:
         if self.own_loss is None:
@@ -61,40 +66,40 @@ class Problem(eqx.Module):
 
     def evaluate(self, x: Vector, warm: WarmStart) -> Point:
         """The loss and its implicit derivatives. It is infinite if the orbit was lost."""
-        u, eps = self.inputs(x), jnp.finfo(x.dtype).eps
-        warm, found = _follow(lambda s: flat_run(self.network, u, s)[1], warm, eps**0.8)
+
+        def period_map(x: Vector, state: Vector) -> Vector:
+            return flat_run(self.network, self.inputs(x), state)[1]
+
+        def residuals_from(x: Vector, state: Vector) -> tuple[Vector, Vector]:
+            orbit, end = self.one_period(self.inputs(x), state)
+            return self.residuals(as_rows(orbit.outputs)), end
+
+        def loss_from(x: Vector, state: Vector) -> Array:
+            return self.loss(self.one_period(self.inputs(x), state)[0], self.inputs(x))
+
+        eps = float(jnp.finfo(x.dtype).eps)
+        warm, found = _follow(lambda state: period_map(x, state), warm, eps**0.8)
         if self.second_order:
-            residuals, rows = orbit_jacobian(self._residuals_from, x, warm.state)
-            loss, gradient, curvature = (
-                residuals @ residuals,
-                2 * rows @ residuals,
-                2 * rows @ rows.T,
-            )
-        else:
-            (loss, end), pull = jax.vjp(self._loss_from, x, warm.state)
-            one, adjoint = jnp.ones_like(loss), WarmStart(0 * end, warm.inverse.T, 0 * warm.size)
-            adjoint, _ = _follow(lambda costate: pull((one, costate))[1], adjoint, eps**0.5)
-            gradient, curvature = pull((one, adjoint.state))[0], None
-            warm = warm._replace(inverse=adjoint.inverse.T)
-        return Point(x, jnp.where(found, loss, jnp.inf), gradient, curvature, warm)
+            residuals, rows = orbit_jacobian(residuals_from, x, warm.state)
+            loss, gradient = residuals @ residuals, 2 * rows @ residuals
+            return Point(x, jnp.where(found, loss, jnp.inf), gradient, 2 * rows @ rows.T, warm)
+        loss, (direct, by_state) = jax.value_and_grad(loss_from, (0, 1))(x, warm.state)
+        _, pull = jax.vjp(period_map, x, warm.state)
+        adjoint = WarmStart(warm.inverse.T @ by_state, warm.inverse.T, abs(by_state).max())
+        adjoint, _ = _follow(lambda costate: by_state + pull(costate)[1], adjoint, eps**0.4)
+        gradient, warm = direct + pull(adjoint.state)[0], warm._replace(inverse=adjoint.inverse.T)
+        return Point(x, jnp.where(found, loss, jnp.inf), gradient, None, warm)
 
-    def _residuals_from(self, x: Vector, state: Vector) -> tuple[Vector, Vector]:
-        """The residuals over one period, and the state after it."""
-        outputs, end = flat_run(self.network, self.inputs(x), state)
-        return self.residuals(outputs), end
-
-    def _loss_from(self, x: Vector, state: Vector) -> tuple[Array, Vector]:
-        """The loss of one period, and the state after it."""
+    def one_period(self, u: Inputs, state: Vector) -> tuple[Orbit, Vector]:
+        """A period from `state`, taken for an orbit, and the state after it."""
 
         def visit(state: Vector, u: Vector) -> tuple[Vector, tuple]:
             following, y = flat_step(self.network, state, u)
             return following, (state, y)
 
-        u, yes = self.inputs(x), jnp.bool(True)
         end, (states, outputs) = jax.lax.scan(visit, state, u)
-        states, gap = self.network.unflatten_state(states), abs(end - state).max()
-        orbit = Orbit(states, outputs, gap, yes, Result(jnp.int8(0)), yes, len(u))
-        return self.loss(orbit, u), end
+        states, gap, yes = self.network.unflatten_state(states), abs(end - state).max(), jnp.bool(1)
+        return Orbit(states, outputs, gap, yes, Result(jnp.int8(0)), yes, len(u)), end
 
 
 def _follow(

@@ -30,7 +30,7 @@ class Start(NamedTuple):
     stiffness: Float[Array, ""]  # of the penalty; NaN lets the first gradient set it
     radius: Float[Array, ""]  # how far an unknown may move
     hop: Bool[Array, ""]  # whether to jump away from `inputs` first
-    slack: Vector  # a direction in which the loss is nearly flat
+    curvature: Float[Array, "p p"] | None  # of the loss there, which guides a hop
 
 
 class End(NamedTuple):
@@ -39,7 +39,7 @@ class End(NamedTuple):
     inputs: Inputs  # not yet exactly within the limits
     state: Vector
     stiffness: Float[Array, ""]
-    slack: Vector
+    curvature: Float[Array, "p p"] | None
     converged: Bool[Array, ""]
 
 
@@ -53,7 +53,7 @@ def descend(
     problem: Problem,
     starts: Start,
     active: Bool[Array, " restarts"],
-    goal: Float[Array, ""],
+    goal: Float[Array, ""] | float,
     max_steps: Int[Array, ""],
     key: PRNGKeyArray,
 ) -> tuple[End, Int[Array, ""]]:
@@ -68,15 +68,16 @@ def descend(
         return (steps < max_steps) & (active & ~searches.done).any() & ~(active & arrived).any()
 
     # One draw serves all purposes, since each takes long to compile.
-    normal = jax.random.normal(key, (len(active), 2, starts.slack.shape[1] + 2), starts.loss.dtype)
-    noise, chances = normal[..., 2:], jax.scipy.special.ndtr(normal[..., :2]).reshape(-1, 4)
-    searches = jax.vmap(_begin, (None, 0, 0, 0))(problem, starts, noise[:, 0], chances)
+    normal = jax.random.normal(key, (len(active), 4 + starts.inputs[0].size), starts.loss.dtype)
+    chances, noise = jax.scipy.special.erf(abs(normal[:, :4]) / 2**0.5), normal[:, 4:]
+    searches = jax.vmap(_begin, (None, 0, 0, 0))(problem, starts, noise, chances)
     searches, steps = jax.lax.while_loop(
         unfinished,
         lambda carry: (jax.vmap(step)(starts, carry[0]), carry[1] + 1),
         (searches, jnp.int32(0)),
     )
-    return jax.vmap(_end, (None, 0, 0))(problem, searches, noise[:, 1]), steps
+    x, _, _, curvature, (warm, stiffness, _) = searches.point
+    return End(jax.vmap(problem.inputs)(x), warm.state, stiffness, curvature, searches.done), steps
 
 
 def _begin(problem: Problem, start: Start, noise: Vector, chances: Float[Array, " 4"]) -> Search:
@@ -96,9 +97,12 @@ def _hop(problem: Problem, start: Start, noise: Vector, chances: Float[Array, " 
     """
     (kind, size, when, width), period = chances, len(start.inputs)
     x, (centre, spread) = problem.unknowns(start.inputs), _centre_and_spread(problem, start.inputs)
-    along = x + (1 + 3 * size) * spread * start.slack
+    ridge = 2 * start.loss / start.stiffness / len(x) * jnp.eye(len(x), dtype=x.dtype)
+    flat = problem.unknowns(problem.inputs(jnp.linalg.solve(start.curvature + ridge, noise)))
+    flat = jnp.nan_to_num(flat / abs(flat).max())
+    along = x + (1 + 3 * size) * spread * flat
     shaken = centre + spread * (0.7 * jnp.clip((x - centre) / spread, -2, 2) + (0.3 + size) * noise)
-    shares = jnp.square(start.slack).reshape(period, -1).sum(1).cumsum()
+    shares = jnp.square(flat).reshape(period, -1).sum(1).cumsum()
     apart = abs(jnp.arange(period) - jnp.sum(shares < when * shares[-1]))
     window = jnp.minimum(apart, period - apart) <= 2 * (period / 2) ** width
     shaken = jnp.where(jnp.repeat(window, len(x) // period), shaken, x)
@@ -132,15 +136,3 @@ def _penalised(problem: Problem, start: Start, x: Vector, notes: _Notes) -> Poin
     loss = jnp.where(within, loss / stiffness + value, jnp.inf)
     notes = _Notes(warm, stiffness, notes.age + 1)
     return Point(x, loss, gradient / stiffness + push, curvature, notes)
-
-
-def _end(problem: Problem, search: Search, noise: Vector) -> End:
-    x, loss, _, curvature, notes = search.point
-    slack = noise
-    if curvature is not None:
-        slack = jnp.linalg.solve(
-            curvature + 2 * loss / len(x) * jnp.eye(len(x), dtype=x.dtype), noise
-        )
-        slack = problem.unknowns(problem.inputs(slack))
-    slack = jnp.nan_to_num(slack / abs(slack).max())
-    return End(problem.inputs(x), notes.warm.state, notes.stiffness, slack, search.done)

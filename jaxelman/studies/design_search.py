@@ -5,13 +5,13 @@ by `periodic_orbit` from rest. Only an input that was judged so can be returned.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from ..core.batches import Batch
 from ..core.progress import progress
 from ..core.threads import is_transformed
 from ..orbits.floquet import leading_exponent
@@ -21,7 +21,7 @@ from .descent import choose, pick
 from .design_problem import Problem
 from .design_round import End, Start, descend
 from .limits import Inputs, Pair
-from .sensitivity import Vector, as_rows
+from .sensitivity import as_rows
 
 _SECOND_ORDER_ROUND, _FIRST_ORDER_ROUND = 25, 400  # the most steps in a round
 _LEAST_RADIUS = 1e-3
@@ -54,7 +54,7 @@ class _Restart(NamedTuple):
     stiffness: Float[Array, ""]
     violation: Float[Array, ""]  # of the limits, in the last round
     radius: Float[Array, ""]
-    slack: Vector
+    curvature: Float[Array, "p p"] | None
     stuck: Bool[Array, ""]
 
 
@@ -65,14 +65,19 @@ class Standing(NamedTuple):
     leader: _Restart
     hops: Int[Array, ""]  # that are left
     steps: Int[Array, ""]
+    length: Int[Array, ""]  # the most steps of the next round
     over: Bool[Array, ""]
 
 
 class Budget(NamedTuple):
-    """The search ends at a loss of `goal`, or after `steps`."""
+    """The search ends at a relative error of `rtol`, or after `steps`."""
 
-    goal: Float[Array, ""]
+    rtol: Float[Array, ""]
     steps: Int[Array, ""]
+
+    def goal(self, problem: Problem) -> Float[Array, ""] | float:
+        """The loss that is low enough."""
+        return -jnp.inf if problem.target is None else self.rtol**2 * problem.target_power
 
 
 def search(
@@ -80,15 +85,15 @@ def search(
 ) -> Standing:
     """Play rounds until the search is over."""
 
-    def respond(inputs: Float[Array, "restarts period r"]) -> Response:
-        orbits = periodic_orbit(problem.network, inputs)
-        return inputs, orbits, leading_exponent(problem.network, inputs, orbits)
+    packed, network = Batch.of(problem=(problem, None)), Batch.of(network=(problem.network, None))
 
     def play(standing: Standing) -> Standing:
-        inputs, ends, steps = _descend(problem, standing, budget, key)
-        return _conclude(problem, standing, ends, respond(inputs), steps, budget)
+        inputs, ends, steps = descend_all(packed, standing, budget, key)
+        orbits = periodic_orbit(problem.network, inputs)
+        responses = inputs, orbits, _leading_exponent(network, inputs, orbits)
+        return _conclude(packed, standing, ends, responses, steps, budget)
 
-    standing = _open(problem, respond(_first_inputs(problem, initial, key, restarts)))
+    standing = open_search(packed, initial, key, count=restarts)
     if is_transformed():
         return jax.lax.while_loop(lambda standing: ~standing.over, play, standing)
     # Called from here, the orbit solver is compiled once for all losses and limits.
@@ -101,10 +106,18 @@ def search(
 
 
 def _compiled(function: Callable) -> Callable:
-    return eqx.filter_jit(jax.default_matmul_precision("highest")(function))
+    """`jax.jit` for a first argument that comes in a `Batch`, since it may hold functions."""
+
+    def program(packed: Batch, *arguments: Any, **static: int) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*packed.unpack().values(), *arguments, **static)
+
+    return jax.jit(program, static_argnames="count")
 
 
-@_compiled
+_leading_exponent = _compiled(leading_exponent)
+
+
 def _first_inputs(problem: Problem, initial: Inputs | None, key: PRNGKeyArray, count: int) -> Array:
     """The given or the quietest input, and then ever larger noise with both signs."""
     limits = problem.limits
@@ -117,31 +130,42 @@ def _first_inputs(problem: Problem, initial: Inputs | None, key: PRNGKeyArray, c
 
 
 @_compiled
-def _open(problem: Problem, responses: Response) -> Standing:
-    def restart(response: Response) -> _Restart:
-        verdict = _judge(problem, response)
-        zeros, far = jnp.zeros_like(verdict.inputs), jnp.full_like(verdict.loss, jnp.inf)
-        return _Restart(
-            verdict, (zeros, zeros), jnp.nan * far, far, far, zeros.ravel(), jnp.bool(False)
-        )
+def open_search(
+    problem: Problem, initial: Inputs | None, key: PRNGKeyArray, count: int
+) -> Standing:
+    """The standing before the first round."""
 
-    restarts = jax.vmap(restart)(responses)
+    def restart(u: Inputs) -> _Restart:
+        zeros, far, no = jnp.zeros_like(u), jnp.full((), jnp.inf, u.dtype), jnp.bool(False)
+        unjudged = Verdict(u, problem.one_period(u, problem.rest)[0], far, far, no)
+        curvature = jnp.outer(zeros, zeros) if problem.second_order else None
+        return _Restart(unjudged, (zeros, zeros), jnp.nan * far, far, far, curvature, no)
+
+    restarts = jax.vmap(restart)(_first_inputs(problem, initial, key, count))
     hops = jnp.int32(_HOPS * problem.second_order)
-    return Standing(restarts, _foremost(restarts), hops, jnp.int32(0), jnp.bool(False))
+    # A first round with no steps has a given input judged, so that nothing worse is returned.
+    length = jnp.int32(_round_length(problem) * (initial is None))
+    return Standing(restarts, pick(restarts, 0), hops, jnp.int32(0), length, jnp.bool(False))
+
+
+def _round_length(problem: Problem) -> int:
+    return _SECOND_ORDER_ROUND if problem.second_order else _FIRST_ORDER_ROUND
 
 
 @_compiled
-def _descend(
+def descend_all(
     problem: Problem, standing: Standing, budget: Budget, key: PRNGKeyArray
 ) -> tuple[Array, End, Array]:
-    verdicts, shifts, stiffness, _, radius, slack, stuck = standing.restarts
+    """One round: the allowed inputs that it ends with, its ends, and all steps so far."""
+    verdicts, shifts, stiffness, _, radius, curvature, stuck = standing.restarts
     hop = stuck & (standing.hops > 0)
     states, radius = jax.vmap(as_rows)(verdicts.orbit.states), jnp.where(hop, jnp.inf, radius)
-    starts = Start(verdicts.inputs, states, verdicts.loss, shifts, stiffness, radius, hop, slack)
-    length = _SECOND_ORDER_ROUND if problem.second_order else _FIRST_ORDER_ROUND
-    length = jnp.minimum(length, budget.steps - standing.steps)
+    starts = Start(
+        verdicts.inputs, states, verdicts.loss, shifts, stiffness, radius, hop, curvature
+    )
+    length = jnp.minimum(standing.length, budget.steps - standing.steps)
     key = jax.random.fold_in(key, standing.steps)
-    ends, steps = descend(problem, starts, hop | ~stuck, budget.goal, length, key)
+    ends, steps = descend(problem, starts, hop | ~stuck, budget.goal(problem), length, key)
     return jax.vmap(problem.limits.enforce)(ends.inputs), ends, standing.steps + steps
 
 
@@ -173,9 +197,9 @@ def _conclude(
         stuck, far = restarts.stuck | slow, ~restarts.verdict.beats(best, _DETOUR)
         restarts = jax.vmap(choose, (0, None, 0))(stuck & far, leader, restarts)
         restarts = restarts._replace(stuck=stuck)
-    exact = best.usable & (best.loss <= budget.goal)
+    exact = best.usable & (best.loss <= budget.goal(problem))
     over = exact | (restarts.stuck.all() & (hops <= 0)) | (steps >= budget.steps)
-    return Standing(restarts, leader, hops, steps, over)
+    return Standing(restarts, leader, hops, steps, jnp.int32(_round_length(problem)), over)
 
 
 def _update(
@@ -184,6 +208,7 @@ def _update(
     """One restart after its round."""
     old = restart.verdict
     better = jnp.where(hopped, new.beats(record, _DETOUR), new.beats(old))
+    better |= jnp.isinf(old.loss)
 
     shifts = problem.limits.excess(end.inputs, restart.shifts)
     violation = abs(jnp.stack(shifts) - jnp.stack(restart.shifts)).max()
@@ -200,10 +225,11 @@ def _update(
     moved = abs(problem.unknowns(end.inputs - old.inputs)).max()
     radius = jnp.where(hopped, jnp.inf, jnp.where(strayed, moved / 4, 2 * restart.radius))
     at_rest = met & (end.converged | ~better) & followed & (moved < radius / 4)
-    stuck = at_rest | ~(radius > _LEAST_RADIUS)
+    at_rest &= (moved > 0) | ~better  # it could not begin, but now has an orbit to begin from
+    stuck = at_rest | ~(radius > _LEAST_RADIUS) | (jnp.isinf(new.loss) & better)
     verdict = choose(better, new, old)
     moved_on = _Restart(
-        verdict, shifts, stiffer * end.stiffness, violation, radius, end.slack, stuck
+        verdict, shifts, stiffer * end.stiffness, violation, radius, end.curvature, stuck
     )
     return choose(restart.stuck & ~(hopped & better), restart, moved_on)
 

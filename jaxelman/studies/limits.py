@@ -19,7 +19,7 @@ class Limits(eqx.Module):
 
     low: Inputs
     high: Inputs
-    power: Float[Array, ""] | None
+    power: Float[Array, ""]
     passed: Bool[Array, " harmonics"] | None
 
     @classmethod
@@ -41,8 +41,7 @@ class Limits(eqx.Module):
     @property
     def scale(self) -> Float[Array, " r"]:
         """The size of a typical change in each channel."""
-        half = (self.high / 2 - self.low / 2).max(0)
-        half = half if self.power is None else jnp.minimum(half, jnp.sqrt(self.power))
+        half = jnp.minimum((self.high / 2 - self.low / 2).max(0), jnp.sqrt(self.power))
         return jnp.where((half > 0) & (half < jnp.inf), half, 1)
 
     @property
@@ -63,8 +62,6 @@ class Limits(eqx.Module):
         moved = u + self.scale * shifts[0]
         over = jnp.where(moved > self.high, moved - self.high, 0)
         over = jnp.where(moved < self.low, moved - self.low, over) / self.scale
-        if self.power is None:
-            return over, jnp.zeros_like(over)
         moved = u / self.scale.max() + shifts[1]
         used = jnp.mean(jnp.square(moved)) * self.scale.max() ** 2 / self.power
         return over, moved * (1 - 1 / jnp.sqrt(jnp.where(used > 1, used, 1)))
@@ -76,17 +73,18 @@ class Limits(eqx.Module):
             # Clipping would add harmonics, so shrink each channel instead.
             reach = jnp.where(clipped == u, 1, (clipped - self.inside) / (u - self.inside))
             clipped = self.inside + reach.min(0) * (u - self.inside)
-        if self.power is not None:
-            least, own = _rms(self.quietest), _rms(clipped)
-            allowed = jnp.sqrt(self.power) * (1 - 16 * jnp.finfo(u.dtype).eps)
-            share = jnp.where(own > allowed, (allowed - least) / (own - least), 1).clip(0, 1)
-            clipped = self.quietest + share * (clipped - self.quietest)
+        least, own = _rms(self.quietest), _rms(clipped)
+        allowed = jnp.sqrt(self.power) * (1 - 16 * jnp.finfo(u.dtype).eps)
+        share = jnp.where(allowed > least, (allowed - least) / (own - least), 0)
+        clipped = jnp.where(
+            own > allowed, self.quietest + share * (clipped - self.quietest), clipped
+        )
         return jnp.clip(clipped, self.low, self.high)
 
     def _check_together(self) -> None:
         low, high = np.asarray(self.low), np.asarray(self.high)
         least = np.mean(np.square(np.clip(0, low, high)))
-        if self.power is not None and least > np.asarray(self.power):
+        if least > np.asarray(self.power):
             raise ValueError(f"power is {self.power}, but the bounds need at least {least:.6g}")
         if self.passed is None:
             return
@@ -130,7 +128,7 @@ def _as_bounds(bounds: Any, shape: tuple[int, int], dtype: np.dtype) -> tuple[An
 
 def _as_power(power: Any, dtype: np.dtype) -> Any:
     if power is None:
-        return None
+        return np.asarray(np.inf, dtype)
     power = (np if is_concrete(power) else jnp).asarray(power, dtype)
     if power.ndim:
         raise ValueError(f"power has shape {power.shape}, but one number was expected")

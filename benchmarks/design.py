@@ -1,0 +1,129 @@
+"""`design_input` beside the same search through a burn-in, and how often it finds a planted input.
+
+Run `python -m benchmarks.design`, or name one part: `speed` or `recovery`.
+"""
+
+import dataclasses
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxelman as je
+from jaxelman.core.batches import Batch
+from jaxelman.studies.descent import Point
+from jaxelman.studies.design import solve
+from jaxelman.studies.design_arguments import as_problem
+from jaxelman.studies.design_problem import Problem
+from jaxelman.studies.design_search import Budget, descend_all, open_search
+
+from .timing import best_times, print_header, print_row
+
+UNITS, PERIOD, CHANNELS, RESTARTS, ERROR = 16, 32, 2, 4, 1e-5
+STEPS = np.int32(8000)
+
+
+class BurnIn(Problem):
+    """The same problem, with derivatives taken through a run from rest."""
+
+    periods: int = eqx.field(static=True)
+    way: str = eqx.field(static=True)
+
+    def evaluate(self, x, warm):
+        def run(x):
+            inputs = jnp.tile(self.inputs(x), (self.periods, 1))
+            if "scan" in self.way:
+                end, outputs = jax.lax.scan(lambda s, u: self.network.step(s, u), self.rest, inputs)
+            else:
+                outputs, end = self.network(inputs)
+            residuals = self.residuals(outputs[-PERIOD:])
+            return residuals if self.second_order else residuals @ residuals, (residuals, end)
+
+        differentiate = jax.jacfwd if "forward" in self.way else jax.jacrev
+        slope, (residuals, end) = differentiate(run, has_aux=True)(x)
+        loss, warm = residuals @ residuals, warm._replace(state=end)
+        if self.second_order:
+            return Point(x, loss, 2 * residuals @ slope, 2 * slope.T @ slope, warm)
+        return Point(x, loss, slope, None, warm)
+
+
+def planted(seed, gain, alpha, drive):
+    """A random tanh network, an input within [-1, 1], and its orbit."""
+    rng = np.random.default_rng(seed)
+    A = gain * np.linalg.qr(rng.normal(size=(UNITS, UNITS)))[0]
+    B, C = drive * rng.normal(size=(UNITS, CHANNELS)), rng.normal(size=(CHANNELS, UNITS)) / 4
+    network = je.Elman.from_weights(A, B, C, alpha=alpha)
+    inputs = rng.uniform(-1, 1, (PERIOD, CHANNELS))
+    return network, inputs, je.periodic_orbit(network, inputs)
+
+
+def shortest_burn_in(network, inputs, target):
+    """The fewest periods whose last leaves half of the allowed error to the optimiser."""
+    outputs = network(np.tile(inputs, (400, 1)))[0].reshape(-1, *target.shape)
+    return int(np.argmax(abs(outputs - target).max((1, 2)) < ERROR / 2)) + 1
+
+
+def first_round(problem, rtol, key):
+    """The descent alone as a function, and the megabytes that XLA plans for its buffers."""
+    packed = Batch.of(problem=(problem, None))
+    arguments = packed, open_search(packed, None, key, count=RESTARTS), Budget(rtol, STEPS), key
+    program = descend_all.lower(*arguments).compile()
+    return lambda: descend_all(*arguments), program.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def compare(alpha, gain, second_order, ways):
+    network, inputs, orbit = planted(0, gain, alpha, drive=0.25)
+    target, key = orbit.outputs, jax.random.key(0)
+    rate = np.exp(je.leading_exponent(network, inputs, orbit))
+    periods = shortest_burn_in(network, inputs, target)
+    own = dataclasses.replace(as_problem(network, target)[0], second_order=second_order)
+    fields = {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
+    problems = {"implicit": own}
+    problems |= {way: BurnIn(**fields, periods=periods, way=way) for way in ways}
+    rtol = ERROR / 2 / jnp.sqrt(own.target_power)
+
+    def solver(problem):
+        batch = Batch.of(problem=(problem, None), initial=(None, 2), rtol=(rtol, 0))
+        return lambda: solve(batch, STEPS, key, RESTARTS)
+
+    solvers = {name: solver(problem) for name, problem in problems.items()}
+    rounds = {name: first_round(problem, rtol, key) for name, problem in problems.items()}
+    calls = best_times(solvers, repeats=25)
+    descents = best_times({name: run for name, (run, _) in rounds.items()}, repeats=25)
+    optimiser = "Levenberg-Marquardt" if second_order else "L-BFGS"
+    columns = "Derivatives", "Steps", "Error", "Call, ms", "Ratio", "Descent, ms", "Ratio", "MB"
+    print_header(f"{optimiser} at a rate of {rate:.3f}, burn-in of {periods} periods", *columns)
+    for name in problems:
+        design = solvers[name]()
+        error = f"{abs(design.orbit.outputs - target).max():.0e}"
+        timings = [(1e3 * t[name], t[name] / t["implicit"]) for t in (calls, descents)]
+        print_row(name, int(design.steps), error, *timings[0], *timings[1], rounds[name][1])
+
+
+def speed():
+    compare(0.95, 0.032, True, ["reverse, network", "reverse, scan", "forward, scan"])
+    compare(0.9875, 0.008, True, ["reverse, network", "reverse, scan"])
+    compare(0.95, 0.032, False, ["reverse, network", "reverse, scan"])
+
+
+def recovery(seeds=20):
+    columns = "Gain", "alpha", "Drive", "Recovered", "Median steps", "Most steps", "Worst error"
+    print_header(f"Planted responses of {seeds} networks, with default settings", *columns)
+    for family in [(0.5, 0.0, 0.5), (0.98, 0.0, 0.1), (0.032, 0.95, 0.25), (0.5, 0.5, 0.7)]:
+        errors, steps = [], []
+        for seed in range(seeds):
+            network, _, orbit = planted(seed, *family)
+            design = je.design_input(network, orbit.outputs, key=jax.random.key(seed))
+            errors.append(float(abs(design.orbit.outputs - orbit.outputs).max()))
+            steps.append(int(design.steps))
+        found = sum(error < ERROR for error in errors)
+        print_row(*family, found, int(np.median(steps)), max(steps), f"{max(errors):.0e}")
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    for part in (speed, recovery):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()
