@@ -54,7 +54,7 @@ def weakened(network: Provable, strength: ArrayLike) -> Provable:
 
 def inside(network: Provable, rate: float) -> tuple[Provable, np.ndarray]:
     """Weaken the loops until the barrier is finite. Return the network and its weightings."""
-    for strength in (1.0, 0.97, *np.geomspace(0.9, 1e-6, 40)):
+    for strength in (1.0, 0.997, 0.99, 0.97, *np.geomspace(0.9, 1e-6, 40)):
         weaker = weakened(network, float(strength))
         found = [_weighting(loop, states, rate) for loop, states in _loops(weaker, np)]
         if all(entries is not None for entries in found):
@@ -71,7 +71,9 @@ def proved(network: Provable, rate: float) -> Provable:
     raise ValueError(f"contraction is {rate}, but it cannot be proved even without the loops")
 
 
-def inequalities(network: Provable, weightings: Vector, rate: Array) -> list[Float[Array, "k k"]]:
+def inequalities(
+    network: Provable, weightings: Vector, rate: Array | np.ndarray
+) -> list[Float[Array, "k k"]]:
     """Matrices that are positive definite if the contexts and each loop contract at the rate."""
     matrices = [(1 - largest_factor(network) / rate).astype(rate.dtype).reshape(1, 1)]
     for loop, states in _loops(network, jnp):

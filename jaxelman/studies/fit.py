@@ -19,7 +19,7 @@ from ..orbits.arguments import as_network
 from . import contracting
 from .fit_objective import Training, decode, simulate
 from .fit_plan import Plan, default_plan
-from .fit_search import Outcome, race, relax
+from .fit_search import Outcome, race, relax, tighten
 from .fit_starts import starts
 from .sensitivity import as_records
 from .units import Rescaled, Units, is_transparent
@@ -178,7 +178,7 @@ def _training(
         outputs,
         units=(_units(inputs), _units(outputs)),
         known_states=state,
-        rate=None if rate is None else jnp.asarray(rate, dtype),
+        rate=None if rate is None else np.asarray(rate, dtype),
         strength=np.zeros((), dtype),
         counted=np.ones(inputs.shape[1], dtype),
         periodic=periodic,
@@ -206,7 +206,9 @@ def _train(
     with progress_bar("fit", plan.max_steps, show) as tick:
         outcome = race(training, starts(training, plan.restarts, key), plan, tick)
     with progress_bar("refine", None, show) as tick:
-        return relax(training, outcome, plan, tick) if relaxes else outcome
+        if relaxes:
+            outcome = relax(training, outcome, plan, tick)
+        return tighten(training, outcome, plan, tick)
 
 
 def _result(

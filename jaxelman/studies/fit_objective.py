@@ -1,8 +1,8 @@
 """What `fit` minimises, as a function of one vector of standardised unknowns.
 
-    log(error + strength * roughness) / 2 + |x|² / (2 samples) + barrier
+    log(error + strength * penalty) / 2 + |x|² / (2 samples) + barrier
 
-The error is the mean square. Roughness is mostly the error that a little noise in the state would
+The error is the mean square. The penalty is mostly the error that a little noise in the state would
 add. Without it, a network with little data to fit steers by near instability, and then fails on
 any other input. The second term is a unit prior under an unknown noise level, so its pull is in
 proportion to the misfit and vanishes where the network can be exact.
@@ -50,7 +50,7 @@ class Training(eqx.Module):
     outputs: Float[Array, "sequences time m"]
     units: tuple[Units, Units]
     known_states: States | None
-    rate: Float[Array, ""] | None
+    rate: Float[Array | np.ndarray, ""] | None
     strength: Float[Array | np.ndarray, ""]
     counted: Float[Array | np.ndarray, " time"]  # 1 where the error counts, and 0 if held out
     periodic: bool = eqx.field(static=True)

@@ -1,9 +1,9 @@
-"""Race the restarts of `fit`, and then relax the winner's penalty as far as the data bears."""
+"""Race the restarts of `fit`, and refine the winner."""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,9 +15,12 @@ from jaxtyping import Array, Float, PyTree
 from ..core.batches import Batch
 from ..core.threads import AbstractJob, run
 from ..core.tiles import on_cpu
+from ..proofs.certify import certify
+from .contracting import largest_factor
 from .descent import Search, advance, begin
 from .fit_objective import Training, decode, simulate
 from .fit_plan import Plan
+from .fit_starts import encoded
 from .sensitivity import Vector
 
 _LEAST_GAIN = 1e-5  # in the logarithm of the error
@@ -25,8 +28,10 @@ _LEAST_GAIN = 1e-5  # in the logarithm of the error
 _HALVINGS = {False: (0.2, 0.4, 0.6), True: (0.7,)}
 _PLAUSIBLE = math.log(2)  # how far a restart's loss may lie above the best, for it to have a vote
 _RELAXATIONS = 0.3, 0.02, 1e-3, 0.0
+_TIGHTENINGS = 3
 _HELD_OUT = 0.2  # the end of each sequence
-_CLEAR_GAIN, _FAR = 0.99, 1e6
+_CLEAR_GAIN = 0.99  # of the RMSE there
+_FAR = 1e6
 
 Tick = Callable[..., None]  # moves the progress bar
 
@@ -40,6 +45,9 @@ class Outcome(NamedTuple):
     rivals: Float[np.ndarray, " restarts"]
     strength: float
 
+    def followed_by(self, later: "Outcome") -> "Outcome":
+        return later._replace(errors=np.r_[self.errors, later.errors], rivals=self.rivals)
+
 
 def race(
     training: Training, starts: Float[np.ndarray, "restarts x"], plan: Plan, tick: Tick
@@ -49,6 +57,7 @@ def race(
     rows, x = np.array(_first_rows(starts, plan.window)), starts.copy()
     losses, errors = np.full((2, count), np.inf, starts.dtype)
     done, racing, history = np.zeros(count, bool), np.arange(count), []
+    halvings = [math.ceil(share * plan.max_steps) for share in _HALVINGS[plan.scarce]]
     while len(history) < plan.max_steps and not done[racing].all():
         # An accelerator runs one batch, and would compile again for each new size.
         live = racing[~done[racing]] if on_cpu() else racing
@@ -56,9 +65,7 @@ def race(
         rows[live], x[live], losses[live], errors[live], done[live] = answer
         history.append(errors.copy())
         tick(note=f"loss {errors[losses.argmin()]:.3g}")
-        if any(
-            len(history) == math.ceil(share * plan.max_steps) for share in _HALVINGS[plan.scarce]
-        ):
+        if len(history) in halvings:
             racing = racing[losses[racing].argsort()[: math.ceil(len(racing) / 2)]]
     best = losses.argmin()
     plausible = racing[losses[racing] < losses[best] + _PLAUSIBLE]
@@ -85,11 +92,29 @@ def relax(training: Training, outcome: Outcome, plan: Plan, tick: Tick) -> Outco
         trial = race(partial, outcome.x[None], shorter, tick)
         before, after = (_residuals(training, x)[:, held_out] for x in (outcome.x, trial.x))
         if np.linalg.norm(after) < _CLEAR_GAIN * np.linalg.norm(before):
-            whole = race(weaker, trial.x[None], longer, tick)
-            errors = np.r_[outcome.errors, whole.errors]
-            outcome = whole._replace(errors=errors, rivals=outcome.rivals)
+            outcome = outcome.followed_by(race(weaker, trial.x[None], longer, tick))
         elif not trial.errors[-1] < outcome.errors[-1] / 2:
             break  # the penalty was not what held the error up
+    return outcome
+
+
+def tighten(training: Training, outcome: Outcome, plan: Plan, tick: Tick) -> Outcome:
+    """Train on at a faster rate, if `certify` finds no weighting as good as the barrier's."""
+    if training.rate is None or not np.isfinite(outcome.loss):
+        return outcome
+    wanted = rate = float(training.rate)
+    shorter = plan._replace(max_steps=math.ceil(plan.max_steps / 2))
+    for _ in range(_TIGHTENINGS):
+        model: Any = decode(training, outcome.x)
+        if (excess := certify(model).contraction - wanted) <= 0:
+            break
+        rate = max(rate - 1.5 * excess, (rate + float(largest_factor(model))) / 2)
+        settings = np.array([rate, outcome.strength], outcome.x.dtype)
+        tighter = dataclasses.replace(training, rate=settings[0, ...], strength=settings[1, ...])
+        start, head = outcome.x.copy(), encoded(tighter, model)
+        start[: len(head)] = head
+        if np.isfinite((trial := race(tighter, start[None], shorter, tick)).loss):
+            outcome = outcome.followed_by(trial)
     return outcome
 
 

@@ -1,6 +1,5 @@
 """Where the restarts of `fit` begin."""
 
-import itertools
 import math
 from typing import Any
 
@@ -19,6 +18,7 @@ from .units import in_units, is_transparent, replace, scale_contexts, with_array
 
 _NUDGE = 0.3  # how far a restart moves an opaque network's arrays, relative to their size
 _BIAS = 0.3
+_ROOM = 0.2  # how far inside a contraction rate a linear start lies, as a share of 1 - rate
 _OTHER_STARTS = 4  # beside the linear models
 # The strength of a fresh network's loops, and how much of its own past each neuron keeps.
 _TEMPERS = (0.3, 0.8), (1.0, 0.0), (0.4, 0.0)
@@ -32,7 +32,7 @@ def starts(training: Training, count: int, key: PRNGKeyArray) -> Float[np.ndarra
     given = training.given
     if is_transparent(given):
         networks = [given, *(_in_units(training, net) for net in _standard(training, count, rng))]
-        rows = [_encoded(training, network) for network in networks[:count]]
+        rows = [encoded(training, network) for network in networks[:count]]
     else:
         rows = _NUDGE * rng.normal(size=(count, training.weight_count))
         rows[0] = 0
@@ -43,10 +43,13 @@ def _standard(training: Training, count: int, rng: np.random.Generator) -> list[
     """Networks for standardised data: the given one, linear models of the data, and fresh draws."""
     given, linear = training.given, []
     if isinstance(given, AbstractElman) and given.C is not None:
-        models = identify(*training.standard_data(), max_order=given.hidden_size)
+        rate = None if training.rate is None else float(training.rate)
+        radius = 1.0 if rate is None else rate * (1 - _ROOM * (1 - rate))
+        models = identify(*training.standard_data(), max_order=given.hidden_size, radius=radius)
         swings = np.resize(_LINEAR_SWINGS, max(count - _OTHER_STARTS, count // 2))
-        pairs = zip(itertools.cycle(models), swings)
-        linear = [_imitating(given, model, swing, rng) for model, swing in pairs]
+        # Many starts are for scarce data, on which the simpler model generalises better.
+        pairs = zip(2 * models + count * models[-1:], swings, strict=False)
+        linear = [_imitating(given, model, swing, rate is None, rng) for model, swing in pairs]
     tempers = np.resize(_TEMPERS, (max(count - 2 - len(linear), 0), 2))
     fresh = [
         _tempered(_fresh(given, rng), *temper[:, None])
@@ -65,7 +68,9 @@ def _fresh(network: Any, rng: np.random.Generator) -> Any:
     return jax.tree.map(draw, network)
 
 
-def _imitating(network: AbstractElman, model: LinearModel, swing: float, rng: Any) -> Any:
+def _imitating(
+    network: AbstractElman, model: LinearModel, swing: float, coupled: bool, rng: Any
+) -> Any:
     """An Elman network that is this linear model for as long as its neurons are linear."""
     n, alpha, f = network.hidden_size, float(network.alpha), network.activation
     # A relu is linear only well away from zero.
@@ -75,6 +80,8 @@ def _imitating(network: AbstractElman, model: LinearModel, swing: float, rng: An
     # Neurons that the model leaves over get weak random weights, and are not read yet.
     order, r = model.B.shape
     A, B = (rng.normal(size=(n, size)) / math.sqrt(3 * size) for size in (n, r))
+    if not coupled:  # so that they add nothing to the norm
+        A = 0.3 * A * (np.arange(n) >= order)
     A[:order], B[:order] = np.pad(model.A, ((0, 0), (0, n - order))), model.B
     # Any basis gives the same linear model, but another curvature.
     basis = np.linalg.qr(rng.normal(size=(n, n)))[0]
@@ -88,7 +95,8 @@ def _imitating(network: AbstractElman, model: LinearModel, swing: float, rng: An
     return replace(network, **{name: x.astype(network.A.dtype) for name, x in arrays.items()})
 
 
-def _encoded(training: Training, network: Any) -> np.ndarray:
+def encoded(training: Training, network: Any) -> np.ndarray:
+    """The unknowns but for the states. A network that breaks the rate is weakened first."""
     weightings = []
     if training.rate is not None:
         network, weightings = contracting.inside(network, float(training.rate))

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 
 _MAX_ROWS, _MAX_COLUMNS = 32_768, 1024
-_MAX_RADIUS = 0.999
+_MARGIN = 1e-3  # between the poles and the radius
 _ORDERS = 10  # how many are tried
 
 Records = Float[np.ndarray, "sequences time _"]
@@ -22,10 +22,12 @@ class LinearModel(NamedTuple):
     C: Float[np.ndarray, "m n"]
 
 
-def identify(inputs: Records, outputs: Records, max_order: int) -> list[LinearModel]:
+def identify(
+    inputs: Records, outputs: Records, max_order: int, radius: float = 1.0
+) -> list[LinearModel]:
     """Stable models of standardised records: of the order that suits them best, and of half that.
 
-    Records that are too short give none.
+    Each A has a norm below `radius`. Records that are too short give none.
     """
     count, time = max(_MAX_ROWS // inputs.shape[1], 1), _MAX_ROWS
     inputs, outputs = inputs[:count, :time], outputs[:count, :time]
@@ -43,7 +45,7 @@ def identify(inputs: Records, outputs: Records, max_order: int) -> list[LinearMo
     states = (directions * np.sqrt(len(past))).reshape(*u.shape[:2], -1)
     highest = min(max_order, states.shape[-1])
     orders = np.unique(np.geomspace(highest, 1, _ORDERS).round().astype(int))
-    found = [_model(states[..., :order], u[..., span], y[..., span]) for order in orders]
+    found = [_model(states[..., :order], u[..., span], y[..., span], radius) for order in orders]
     errors = np.array([np.mean(residuals**2) for _, residuals in found]) + 1e-12
     samples = max(independent_samples(found[errors.argmin()][1]), 3)
     criterion = np.log(errors) + orders * (r + m) * np.log(samples) / samples  # Schwarz's
@@ -60,17 +62,19 @@ def independent_samples(records: Records) -> float:
     return float(min(widths.max() * (len(records) + 1), records[..., 0].size))
 
 
-def _model(states: Records, inputs: Records, outputs: Records) -> tuple[LinearModel, Records]:
+def _model(
+    states: Records, inputs: Records, outputs: Records, radius: float
+) -> tuple[LinearModel, Records]:
     """The model that explains these states, and the residuals of its free run."""
     gains = _regress(_rows(states[:, :-1], inputs[:, 1:]), _rows(states[:, 1:]))
     A, B = np.split(gains.T, [states.shape[-1]], axis=1)
     poles, modes = np.linalg.eig(A)
-    if abs(poles).max() > _MAX_RADIUS:
-        poles = poles * _MAX_RADIUS / np.maximum(abs(poles), _MAX_RADIUS)
+    if abs(poles).max() > (limit := (1 - _MARGIN) * radius):
+        poles = poles * limit / np.maximum(abs(poles), limit)
         A = (modes * poles @ np.linalg.pinv(modes)).real
-    # In the basis that whitens the response to white noise, A has a norm below 1.
+    # In the basis that whitens the response to white noise, A / radius has a norm below 1.
     drive = B @ B.T + 1e-4 * (np.sum(B**2) + 1e-6) * np.eye(len(A))
-    variances, axes = np.linalg.eigh(scipy.linalg.solve_discrete_lyapunov(A, drive))
+    variances, axes = np.linalg.eigh(scipy.linalg.solve_discrete_lyapunov(A / radius, drive))
     whiten = (axes / np.sqrt(np.maximum(variances, drive.trace() * 1e-8))).T
     A, B = whiten @ A @ np.linalg.inv(whiten), whiten @ B
     run = inputs @ B.T
