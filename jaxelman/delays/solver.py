@@ -26,6 +26,7 @@ from .system import System, fire
 _SWEEPS, _FIXED_STEP_SWEEPS = 12, 50
 _SWEEP_TOLERANCE = 0.002  # what sweeps leave undone adds up over the steps, so leave little
 _NOISE = 4  # rounding errors of this many ulps are not blamed on the step
+_JUMP_MARGIN = 16  # a history may jump, which costs this much more than its roughness shows
 
 
 class Nodes(NamedTuple):
@@ -132,6 +133,8 @@ class Step(NamedTuple):
         """What the ring's polynomials will do to the receivers, as a multiple of the tolerance."""
         system, size = self.system, largest(f)
         effect = jnp.minimum(system.influence * self.width / (2 * DEGREE), system.settled_influence)
+        if system.history is not None:
+            effect *= jnp.where(self.t0 < 0, _JUMP_MARGIN, 1)
         noise = _NOISE * jnp.finfo(f.dtype).eps * size
         tolerance = self.strictness * self.settings.tolerance(size)
         return jnp.maximum(roughness(f) - noise, 0) * effect / tolerance
@@ -206,16 +209,8 @@ class Collocation(diffrax.AbstractSolver):
     ) -> tuple[Array, Verdict, dict[str, Any], Progress, diffrax.RESULTS]:
         system: System = args
         ring = solver_state.ring.forget(t0, system.reach.max())
-        step = Step(
-            self.settings,
-            self.strictness,
-            system,
-            ring,
-            t0,
-            t1,
-            y0,
-            solver_state.code == Reason.success,
-        )
+        alive = solver_state.code == Reason.success
+        step = Step(self.settings, self.strictness, system, ring, t0, t1, y0, alive)
         inputs = step.inputs()
         nodes = step.copy_history(step.solve(inputs, _scan if self.reversible else _loop))
         error, corrections = self._estimate(step, nodes, inputs)
