@@ -26,16 +26,8 @@ def problem(size):
     """A network with off-grid delays, its output times, and a batch of histories."""
     rng = np.random.default_rng(size)
     if size == 5:  # the MAM paper's example, with its delays moved off the grid
-        W = np.array(
-            [
-                [0, 0, -2, 0.3, 0.2],
-                [0, 0, 0.4, 3, 0.1],
-                [-3, -0.5, 0, 0, 0.1],
-                [0.3, 2, 0, 0, -0.1],
-                [1, 2, 1, -1, 0],
-            ]
-        )
-        bias = np.array([0.1, -0.4, 0.2, -0.2, 0.4])
+        example = je.read_model("mam").network
+        W, bias = example.W, example.bias
     else:
         W, bias = rng.normal(size=(size, size)) * 1.5 / size**0.5, rng.normal(size=size) * 0.3
     network = je.DelayedNetwork.from_weights(W, rng.uniform(0.4, 2, W.shape), bias=bias)

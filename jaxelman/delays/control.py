@@ -147,14 +147,8 @@ class Controller(diffrax.AbstractStepSizeController):
         result = diffrax.RESULTS.where(
             done, diffrax.RESULTS.event_occurred, diffrax.RESULTS.successful
         )
-        return (
-            keep,
-            now,
-            self._next_time(args, now, width, floor),
-            False,
-            Plan(width, ~keep),
-            result,
-        )
+        following = self._next_time(args, now, width, floor)
+        return keep, now, following, False, Plan(width, ~keep), result
 
     def _next_time(self, system: System, now: Array, width: Array, floor: Array) -> Array:
         now = jax.lax.stop_gradient(now)

@@ -10,10 +10,10 @@ from ..core.checks import as_count
 from ..core.host import as_host_box, for_each_member
 from ..core.intervals import Interval
 from ..core.progress import progress as progress_bar
-from .equilibria_equations import Equations, require_delayed
+from .equilibria_equations import Equations
 from .equilibria_search import batch_size, default_budget, take_census
 from .equilibria_stability import M_MATRIX, UNDECIDED, judge
-from .networks import AbstractDelayedNetwork
+from .networks import AbstractDelayedNetwork, require_delayed
 
 _ROWS_SHOWN = 20
 

@@ -184,12 +184,6 @@ class Equations:
         return value, slope
 
 
-def require_delayed(network: Any) -> None:
-    if not isinstance(network, AbstractDelayedNetwork):
-        found = type(network).__name__
-        raise TypeError(f"network is a {found}, but a DelayedNetwork or a MAM was expected")
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _value_and_slope(activations: Activations, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.jvp(lambda x: activations(x, axis=-1), (x,), (jnp.ones_like(x),))

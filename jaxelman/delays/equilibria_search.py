@@ -51,9 +51,8 @@ def take_census(
     box, reason = box if region is None else box & region, equations.obstacle
     if not np.isfinite(box.magnitude).all():
         reason = reason or "no bound on the equilibria was found; give a region to search"
-        box = box & Interval.around(
-            0, (100 if reason != equations.obstacle else 1) * _reach(equations)
-        )
+        room = 1 if equations.obstacle else 100
+        box = box & Interval.around(0, room * _reach(equations))
 
     found, examined = [_Found(*[Interval.everything(0, size)] * 2)], 0
     if not equations.obstacle:
@@ -159,9 +158,8 @@ def _merge(enclosures: Interval, territories: Interval) -> tuple[Interval, bool]
     i, j = near_pairs(enclosures.centre, 2.001 * enclosures.radius.max(-1))
     overlap = (i != j) & ~enclosures[i].apart_from(enclosures[j]).any(-1)
     i, j = i[overlap], j[overlap]
-    same = enclosures[i].within(territories[j]).all(-1) | enclosures[j].within(territories[i]).all(
-        -1
-    )
+    same = enclosures[i].within(territories[j]).all(-1)
+    same |= enclosures[j].within(territories[i]).all(-1)
     return enclosures[clusters((i, j), len(enclosures))[0]], bool(same.all())
 
 

@@ -27,9 +27,8 @@ def judge(
     equations: Equations, points: Points, enclosures: Interval
 ) -> tuple[Bool[np.ndarray, " K"], Shaped[np.ndarray, " K"]]:
     """Which equilibria are stable, and the name of the test that decided each."""
-    stable = np.isfinite(enclosures.magnitude).all(-1) & stable_for_all_delays(
-        equations, enclosures
-    )
+    enclosed = np.isfinite(enclosures.magnitude).all(-1)
+    stable = enclosed & stable_for_all_delays(equations, enclosures)
     evidence = np.where(stable, M_MATRIX, UNDECIDED).astype(f"U{len(DETERMINANT)}")
     open_ = ~stable & ~equations.has_kink(points)
     slopes = equations.slopes(points)

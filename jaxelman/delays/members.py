@@ -99,14 +99,12 @@ def solve_in_tiles(
 
     def one(places: Array) -> Outcome:
         members = jnp.minimum(places, batch.size - 1)
-        chosen = tiles.select(batch.replace([*map(jnp.asarray, batch.arrays)]), members)
-        pairs = zip(chosen.arrays, chosen.shapes, strict=True)
-        tile = batch.replace([jnp.moveaxis(a, 0, -1) if own else a[..., None] for a, own in pairs])
+        tile = tiles.tile_of(batch, members)
         on = active[members] & (places < batch.size)
         if mode.moving is None:
-            outcome = solve_tile(mode, on, zeros_count=False, use_echoes=True, **tile.unpack())
+            outcome = solve_tile(mode, on, zeros_count=False, use_echoes=True, **tile)
         else:
-            outcome = _solve_with_twins(mode, tile, on)
+            outcome = _solve_with_twins(mode, tile, batch.unpack(list(mode.moving)), on)
         return jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), outcome)
 
     def in_shape(array: Array) -> Array:
@@ -135,13 +133,12 @@ def _lane_count(mode: Mode, batch: Batch) -> int:
     return min(batch.size, 8, tiles.lane_count(batch.size, 4096, 4 * ring_bytes))
 
 
-def _solve_with_twins(mode: Mode, tile: Batch, active: Array) -> Outcome:
+def _solve_with_twins(mode: Mode, given: dict, moving: dict, active: Array) -> Outcome:
     """Solve a tile beside a nudged copy of itself.
 
     A member at rest needs no small steps, but its derivatives do. The twin moves as they do, and
-    its error keeps the steps small enough for them.
+    its error keeps the steps small enough for them. `moving` says which arrays have a tangent.
     """
-    assert mode.moving is not None
     lanes = len(active)
 
     def twinned(array: Array, scale: Array | float) -> Array:
@@ -150,7 +147,6 @@ def _solve_with_twins(mode: Mode, tile: Batch, active: Array) -> Outcome:
         nudge = _TWIN_NUDGE * scale * pattern.reshape(*array.shape[:-1], 1)
         return jnp.concatenate([wide, jax.lax.stop_gradient(wide + nudge)], -1)
 
-    given, moving = tile.unpack(), tile.unpack(list(mode.moving))
     doubled = jax.tree.map(lambda a: jnp.tile(a, 2) if a.shape[-1] > 1 else a, given)
     bias = twinned(given["network"].bias, jnp.maximum(abs(given["network"].decay), 1))
     doubled["network"] = eqx.tree_at(lambda network: network.bias, doubled["network"], bias)

@@ -247,6 +247,12 @@ class MAM(AbstractDelayedNetwork):
         return tuple(jnp.split(jnp.asarray(states), np.cumsum(self.fields[:-1]), axis=-1))
 
 
+def require_delayed(network: Any) -> None:
+    if not isinstance(network, AbstractDelayedNetwork):
+        found = type(network).__name__
+        raise TypeError(f"network is a {found}, but a DelayedNetwork or a MAM was expected")
+
+
 def _as_fields(fields: Sequence[int]) -> tuple[int, ...]:
     if np.ndim(fields) != 1 or len(fields) < 2:
         raise ValueError(f"fields is {fields!r}, but the sizes of two or more fields were expected")

@@ -13,8 +13,8 @@ from jaxtyping import ArrayLike, Complex, Float
 from ..core.checks import as_count
 from ..core.host import as_host_array, for_each_member
 from ..core.results import NumericalWarning
-from .equilibria_equations import Equations, require_delayed
-from .networks import AbstractDelayedNetwork
+from .equilibria_equations import Equations
+from .networks import AbstractDelayedNetwork, require_delayed
 from .roots_count import Characteristic, ContourFailure, count_right_of
 from .roots_search import RootSearch, rightmost_first
 
@@ -86,9 +86,8 @@ def characteristic_roots(
 
 def _roots(equations: Equations, point: np.ndarray, count: int) -> Roots:
     slopes = equations.slopes(point)
-    if flaw := equations.flaw or "an activation has no slope there" * (
-        not np.isfinite(slopes).all()
-    ):
+    has_slopes = np.isfinite(slopes).all()
+    if flaw := equations.flaw or "an activation has no slope there" * (not has_slopes):
         raise ValueError(f"network cannot be linearised at point: {flaw}")
     searches = [RootSearch(block) for block in Characteristic.at(equations, slopes).blocks()]
     for search in searches:

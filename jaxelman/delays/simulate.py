@@ -18,7 +18,7 @@ from .control import Settings
 from .derivatives import solve_differentiably
 from .functions import Function
 from .members import solve
-from .networks import AbstractDelayedNetwork, per_neuron
+from .networks import AbstractDelayedNetwork, per_neuron, require_delayed
 from .past import Past
 from .tile import Mode
 
@@ -101,10 +101,7 @@ def simulate(
     Returns:
         A `Run`, with `ys` of shape (..., len(ts), n).
     """
-    if not isinstance(network, AbstractDelayedNetwork):
-        raise TypeError(
-            f"network is a {type(network).__name__}, but a DelayedNetwork or a MAM was expected"
-        )
+    require_delayed(network)
     dtype = float_dtype(network, history, initial_state, inputs)
     settings = _as_settings(ts, switch_times, rtol, atol, step, max_step, max_steps, fill, dtype)
     batch = _as_batch(network, history, initial_state, inputs, settings, dtype)

@@ -165,9 +165,8 @@ class System(eqx.Module):
         self.reach = jnp.where(links.counts & (delays < horizon), delays, 0).max((0, 1))
         layers = abs(weights).reshape(-1, len(decay), *weights.shape[1:])
         self.influence = layers.max((0, 2))
-        self.settled_influence = (layers / jnp.maximum(decay, jnp.finfo(decay.dtype).eps)).max(
-            (0, 2)
-        )
+        settled = layers / jnp.maximum(decay, jnp.finfo(decay.dtype).eps)
+        self.settled_influence = settled.max((0, 2))
 
 
 def fire(activation: Activations | Function, x: Float[Array, "nodes n lanes"]) -> Array:

@@ -15,9 +15,9 @@ from ..core.checks import as_count
 from ..core.host import as_host_array, as_host_box, for_each_member
 from ..core.intervals import Interval
 from ..core.matrix_bounds import m_matrix_test, spectral_radius_bound
-from ..delays.equilibria_equations import Equations, Points, require_delayed
+from ..delays.equilibria_equations import Equations, Points
 from ..delays.equilibria_stability import lipschitz_near, stable_for_all_delays
-from ..delays.networks import AbstractDelayedNetwork
+from ..delays.networks import AbstractDelayedNetwork, require_delayed
 from .report import at_least, at_most, report, verdict
 
 SHRINKS = 500

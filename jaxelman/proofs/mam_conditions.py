@@ -76,9 +76,8 @@ def examine_mam(
     outer = np.tile(np.c_[-delta, delta], (2, 1, 1))
     for pair in proved:
         outer[:, list(pair.neurons)] = pair.boxes[::2]
-    lipschitz = equations.activations.slopes(Interval(outer[..., 0], outer[..., 1])).magnitude.max(
-        0
-    )
+    sides = Interval(outer[..., 0], outer[..., 1])
+    lipschitz = equations.activations.slopes(sides).magnitude.max(0)
 
     def row_sums(rates: np.ndarray) -> np.ndarray:
         growth = Interval.of(above(rates[:, None] * equations.delays, 1)).exp().high

@@ -4,22 +4,8 @@ import numpy as np
 import pytest
 
 import jaxelman as je
+from tests.delays.mam_reference import paper_mam
 
-W = [
-    [0, 0, -2, 0.3, 0.2],
-    [0, 0, 0.4, 3, 0.1],
-    [-3, -0.5, 0, 0, 0.1],
-    [0.3, 2, 0, 0, -0.1],
-    [1, 2, 1, -1, 0],
-]
-DELAYS = [
-    [0, 0, 1, 2, 1.2],
-    [0, 0, 0.4, 1, 1.5],
-    [1, 0.4, 0, 0, 0.8],
-    [2, 2, 0, 0, 0.7],
-    [1.2, 1, 1, 2, 0],
-]
-BIAS = [0.1, -0.4, 0.2, -0.2, 0.4]
 TIMES = [1, 2, 5, 10, 20, 60]
 RUNS = {
     (0.5, -0.5, 0.25, -0.25, 0): [
@@ -51,6 +37,5 @@ RUNS = {
 
 @pytest.mark.parametrize(("tolerance", "error"), [(1e-9, 1e-7), (None, 1e-5)])
 def test_trajectories_match_the_reference(tolerance, error):
-    mam = je.MAM.from_weights(W, DELAYS, (2, 2, 1), bias=BIAS)
-    run = je.simulate(mam, list(RUNS), TIMES, tolerance, tolerance, capacity=2048)
+    run = je.simulate(paper_mam(), list(RUNS), TIMES, tolerance, tolerance, capacity=2048)
     np.testing.assert_allclose(run.ys, list(RUNS.values()), rtol=0, atol=error)

@@ -19,7 +19,7 @@ _LINKS: dict[str, dict[str, Any]] = {
     "no delay": {"color": BLACK, "linestyle": "-"},
     "delayed": {"color": VERMILION, "linestyle": "--"},
 }
-_ARROW = {"arrowstyle": "-|>", "mutation_scale": 16, "zorder": 3, "linewidth": 1.3}
+_ARROW: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 16, "zorder": 3, "linewidth": 1.3}
 _BACKING = {"facecolor": "w", "edgecolor": "none", "pad": 1}
 _LABEL: dict[str, Any] = dict(ha="center", va="center", size="small", bbox=_BACKING, zorder=4)
 
@@ -109,7 +109,7 @@ def _middle(start: np.ndarray, end: np.ndarray, layers: list, middles: list) -> 
 def _draw_link(ax: Axes, points: list, source: Any, target: Any, delays: list[int]) -> None:
     start, middle, end = points
     arc = Path([start, 2 * middle - (start + end) / 2, end], [Path.MOVETO, *[Path.CURVE3] * 2])
-    ends = {"patchA": source, "patchB": target, "connectionstyle": _Route(ax, arc)}
+    ends: dict[str, Any] = {"patchA": source, "patchB": target, "connectionstyle": _Route(ax, arc)}
     style = _ARROW | _LINKS["delayed" if delays[0] else "no delay"]
     ax.add_patch(FancyArrowPatch(tuple(start), tuple(end), **ends, **style))
     if delays[0]:
