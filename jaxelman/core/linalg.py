@@ -22,6 +22,11 @@ def _pairwise(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) 
     return combine(_pairwise(combine, terms[:half]), _pairwise(combine, terms[half:]))
 
 
+def _stored(finite: Array) -> Array:
+    """The same values. XLA keeps a quotient, where it would recompute a product for each use."""
+    return finite / (1 + 0 * finite)
+
+
 def each_matrix(function: Callable[..., PyTree], *tiles: Float[Array, "... lanes"]) -> PyTree:
     """Apply a library routine in each lane.
 
@@ -83,16 +88,15 @@ def triangularize(matrix: Float[Array, "m p lanes"], columns: int) -> Float[Arra
     rows = jnp.arange(m)[:, None]
 
     def reflect(k: Array, matrix: Array) -> Array:
-        column = jnp.where(rows >= k, matrix[:, k], 0)
+        column = _stored(jnp.where(rows >= k, matrix[:, k], 0))
         scale = peak(column)
         scale = jnp.where(scale > 0, scale, 1)
         length = scale * jnp.sqrt(_pairwise(jnp.add, jnp.unstack(jnp.square(column / scale))))
-        # XLA stores the result of a division, where it would recompute a product for each use.
         unit = column / jnp.where(length > 0, length, 1)
-        lead = unit[k]
-        normal = jnp.where(rows == k, unit + jnp.copysign(1, lead), unit) / jnp.sqrt(1 + abs(lead))
+        normal = _stored(jnp.where(rows == k, unit + jnp.copysign(1, unit), unit))
         overlap = _pairwise(jnp.add, [normal[i] * matrix[i] for i in range(m)])
-        return matrix - normal[:, None] * (overlap / jnp.where(length > 0, 1, 0.5))
+        overlap = _stored(overlap / jnp.where(length > 0, abs(normal[k]), 0.5))
+        return matrix - normal[:, None] * overlap
 
     reflections = min(columns, m - 1)
     matrix = jax.lax.fori_loop(0, reflections, reflect, matrix)

@@ -24,7 +24,7 @@ from .batches import Batch
 from .checks import is_concrete
 from .tiles import on_cpu, select
 
-_CHUNK_BYTES = 8 * 2**20  # small enough for the allocator to reuse, with no fresh pages
+_CHUNK_BYTES = 4 * 2**20  # small enough for the allocator to reuse, with no fresh pages
 _MIN_THREADED_BYTES = 2**18
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -112,7 +112,8 @@ def core_count() -> int:
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), thread_name_prefix="jaxelman")
+    # A spare thread keeps XLA's cores fed while another copies its results.
+    return ThreadPoolExecutor(core_count() + 1, thread_name_prefix="jaxelman")
 
 
 @functools.lru_cache(maxsize=256)
