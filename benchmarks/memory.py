@@ -13,9 +13,9 @@ import jaxelman as je
 
 from .timing import best_times, print_header, print_row
 
-FIELDS, SIZE, CUES, MEMORIES = 3, 64, 48, 4
-FLIPS = 0, 3, 7, 10, 13, 16
-COUNTS = {"hebbian": (4, 8, 12, 16, 24), "projection": (8, 16, 24, 32, 48, 64, 96)}
+FIELDS, SIZE, CUES, MEMORIES = 3, 64, 48, 2
+FLIPS = 0, 7, 13, 16
+COUNTS = {"hebbian": (4, 8, 16, 24), "projection": (8, 16, 24, 32, 48, 64)}
 
 
 def noisy_cues(parts, flips, rng):

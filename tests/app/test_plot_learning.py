@@ -40,15 +40,17 @@ def test_a_design_shows_its_input_response_and_target(design, ax):
     response, target = ax.lines
     np.testing.assert_array_equal(response.get_ydata(), design.orbit.outputs[:, 1])
     np.testing.assert_array_equal(target.get_ydata(), design.target[:4, 1])
-    np.testing.assert_array_equal(ax.child_axes[0].lines[0].get_ydata(), design.inputs[:, 0])
+    np.testing.assert_array_equal(ax.figure.axes[1].lines[0].get_ydata(), design.inputs[:, 0])
     assert labels(ax) == ["output 1", "target"] and ax.get_title().endswith("loss 0.25")
     ax.figure.draw_without_rendering()
-    assert ax.child_axes[0].get_tightbbox().y0 >= 0
+    assert ax.figure.axes[1].get_tightbbox().y0 >= 0
 
 
-def test_a_design_without_a_target_or_a_stable_orbit(design, ax):
+def test_a_design_without_a_target_or_a_stable_orbit(design):
+    ax = Figure().add_axes((0.1, 0.1, 0.8, 0.8))
     je.plot.design(dataclasses.replace(design, target=None, stable=~YES), ax)
     assert labels(ax) == ["output 0", "output 1"] and "not a stable response" in ax.get_title()
+    assert not ax.get_position().overlaps(ax.figure.axes[1].get_position())
 
 
 def test_a_recall_names_its_nearest_patterns(recall, ax):

@@ -21,7 +21,7 @@ def design(
 
     Args:
         design: One result of `design_input`. Index a batch first.
-        ax: Where to draw. The strip is its inset, `ax.child_axes[0]`.
+        ax: Where to draw. The strip takes the lowest third of its place, as new axes.
         channels: Which outputs. All by default.
     """
     if not isinstance(design, Design):
@@ -45,8 +45,18 @@ def design(
     verdict = "" if design.stable else ", not a stable response from rest"
     ax.set(ylabel="response", title=f"Designed input: loss {design.loss:.3g}{verdict}")
     ax.tick_params(labelbottom=False)
-    _draw_inputs(ax.inset_axes((0, -0.56, 1, 0.5), sharex=ax), np.asarray(design.inputs))
+    _draw_inputs(_strip_beneath(ax), np.asarray(design.inputs))
     return ax
+
+
+def _strip_beneath(ax: Axes) -> Axes:
+    if (place := ax.get_subplotspec()) is None:
+        left, bottom, width, height = ax.get_position().bounds
+        ax.set_position((left, bottom + 0.36 * height, width, 0.64 * height))
+        return ax.figure.add_axes((left, bottom, width, 0.32 * height), sharex=ax)
+    grid = place.subgridspec(2, 1, height_ratios=(2, 1))
+    ax.set_subplotspec(grid[0])
+    return ax.figure.add_subplot(grid[1], sharex=ax)
 
 
 def _draw_inputs(ax: Axes, inputs: np.ndarray) -> None:
