@@ -14,7 +14,6 @@ import jaxelman as je
 from tests.studies.sweep_program import GRID, build
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.xdist_group("sweep_store")
 
 
 def start(*arguments):

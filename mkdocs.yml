@@ -1,0 +1,46 @@
+site_name: jaxelman
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, { toc: { permalink: true } }]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Models: [networks.md, layered.md, importing.md, delays.md, saving.md]
+  - Tasks:
+      - orbits.md
+      - sweeps.md
+      - design.md
+      - fitting.md
+      - memories.md
+      - proofs.md
+      - equilibria.md
+      - plots.md
+      - command-line.md
+  - Benchmarks:
+      - benchmarks/orbits.md
+      - benchmarks/sweeps.md
+      - benchmarks/delays.md
+      - benchmarks/unroll.md
+      - benchmarks/design.md
+      - benchmarks/fit.md
+      - benchmarks/memory.md
+      - benchmarks/proofs.md
+      - benchmarks/calls.md
+  - Reference: [reference.md, errata.md, comparison.md, architecture.md]

@@ -1,0 +1,51 @@
+"""Run the examples of the README, the manual and the docstrings."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import jaxelman as je
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("jaxelman/**/*.py")]
+OPTIONAL = {"flax", "torch"}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    text, namespace = page.read_text("utf-8"), {"__name__": __name__}
+    for example in EXAMPLE.finditer(text):
+        for module in OPTIONAL & set(re.findall(r"^(?:from|import) (\w+)", example[1], re.M)):
+            pytest.importorskip(module)
+        blank_lines = "\n" * text.count("\n", 0, example.start(1))  # so that errors name the line
+        exec(compile(blank_lines + example[1], page, "exec"), namespace)
+    plt.close("all")
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: jaxelman\.(\w+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert sorted(listed) == sorted(je.__all__)
+    assert all(getattr(je, name).__doc__ for name in listed)
+
+
+def test_importing_loads_no_edge_library_and_starts_no_backend():
+    program = """
+import sys, jaxelman
+assert "jax" not in sys.modules
+jaxelman.periodic_orbit, jaxelman.simulate, jaxelman.certify, jaxelman.fit
+import jax._src.xla_bridge as bridge, jax
+assert not bridge.backends_are_initialized() and not jax.config.jax_enable_x64
+assert not {"matplotlib", "typer", "xarray", "zarr"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
