@@ -58,7 +58,7 @@ def inside(network: Provable, rate: float) -> tuple[Provable, np.ndarray]:
         weaker = weakened(network, float(strength))
         found = [_weighting(loop, states, rate) for loop, states in _loops(weaker, np)]
         if all(entries is not None for entries in found):
-            return weaker, np.concatenate([[], *found])  # pyright: ignore[reportArgumentType]
+            return weaker, np.r_[(), *found]
     raise ValueError(f"contraction is {rate}, but no weakening of the loops reaches it")
 
 

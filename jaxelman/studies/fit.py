@@ -99,7 +99,7 @@ def fit(
             weights. 1 suits scarce data, and 0 is none. By default it is chosen from the data.
         restarts: How many starts race each other, by default 4 to 16. The first is the network as
             given.
-        max_steps: The length of the race. The default is 30 to 300, or 2,000 for L-BFGS.
+        max_steps: The length of the race. The default is 30 to 300, or up to 2,000 for L-BFGS.
             Choosing the regularization adds shorter rounds.
         progress: True or False to insist on a progress bar, or on none.
     """
@@ -156,10 +156,10 @@ def _training(
     if state is not None:
         if periodic:
             raise ValueError("state is given, but with periodic=True the orbit decides the state")
-        state = network.as_state("state", state, dtype)
-        if state.shape[:-1] not in ((), batch):
-            raise ValueError(f"state has batch axes {state.shape[:-1]}, but the data has {batch}")
-        state = jnp.broadcast_to(state, (*batch, state.shape[-1])).reshape(-1, state.shape[-1])
+        flat = network.as_state("state", state, dtype)
+        if flat.shape[:-1] not in ((), batch):
+            raise ValueError(f"state has batch axes {flat.shape[:-1]}, but the data has {batch}")
+        state = jnp.broadcast_to(flat, (*batch, flat.shape[-1])).reshape(-1, flat.shape[-1])
     network = jax.tree.map(
         lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, network
     )
@@ -216,7 +216,7 @@ def _result(
 ) -> Fit:
     model = decode(training, outcome.x)
     if rate is not None:
-        model = contracting.proved(model, rate)  # pyright: ignore[reportArgumentType]
+        model = contracting.proved(model, rate)
     predictions, states = simulate(training, model, outcome.x)
     return Fit(
         model,

@@ -9,6 +9,8 @@ proportion to the misfit and vanishes where the network can be exact.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -207,7 +209,8 @@ class Training(eqx.Module):
     def _inequalities(self, x: Vector) -> list[Array]:
         if self.rate is None:
             return []
-        return contracting.inequalities(self.model(x), x[self.weight_count :], self.rate)
+        model: Any = self.model(x)
+        return contracting.inequalities(model, x[self.weight_count :], self.rate)
 
     def _barrier(self, x: Vector) -> Float[Array, ""]:
         return jnp.asarray(_BARRIER * contracting.barrier(self._inequalities(x)), x.dtype)
@@ -218,7 +221,8 @@ class Training(eqx.Module):
 
 
 # Compiled once for the choice of a penalty and for the result.
-decode, simulate = eqx.filter_jit(Training.model), eqx.filter_jit(Training.simulate)
+decode: Callable[..., Any] = eqx.filter_jit(Training.model)
+simulate: Callable[..., tuple[Outputs, States]] = eqx.filter_jit(Training.simulate)
 
 
 def _size(leaf: Array) -> Array:

@@ -43,7 +43,7 @@ def default_plan(training: Training) -> Plan:
     scarce = strength > _SCARCE_STRENGTH
     restarts = (16 if scarce else 8) // (2 if operations > 2 * _COSTLY_STEP else 1)
     if unknowns > _MAX_UNKNOWNS:
-        return Plan(0, scarce, strength, restarts, _LBFGS_STEPS)
+        return Plan(0, scarce, strength, restarts, _LBFGS_STEPS // (3 if scarce else 1))
     most = _SCARCE_STEPS if scarce else _MOST_STEPS
     steps = int(np.clip(_OPERATIONS / operations, _FEWEST_STEPS, most))
     return Plan(window, scarce, strength, restarts, steps)

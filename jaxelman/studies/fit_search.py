@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -105,7 +105,7 @@ def tighten(training: Training, outcome: Outcome, plan: Plan, tick: Tick) -> Out
     wanted = rate = float(training.rate)
     shorter = plan._replace(max_steps=math.ceil(plan.max_steps / 2))
     for _ in range(_TIGHTENINGS):
-        model: Any = decode(training, outcome.x)
+        model = decode(training, outcome.x)
         if (excess := certify(model).contraction - wanted) <= 0:
             break
         rate = max(rate - 1.5 * excess, (rate + float(largest_factor(model))) / 2)

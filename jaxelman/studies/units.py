@@ -154,7 +154,7 @@ def _graph_in_units(layered: LayeredNetwork, sources: dict[str, Units]) -> Layer
             weights[edge], shift = sources[source].read_by(weights[edge])
             biases[target] = biases[target] + shift * (_gain(layered, source) if delay else 1)
     if last in sources:
-        for edge in map(tuple, layered.graph.incoming[last]):
+        for edge in layered.graph.incoming[last]:
             weights[edge] = sources[last].scale[:, None] * weights[edge]
         biases[last] = sources[last].scale * biases[last] + sources[last].offset
     return replace(layered, weights=weights, biases=biases)

@@ -53,7 +53,7 @@ def test_the_model_can_be_saved_and_the_key_decides_it(fitted, tmp_path, capsys)
 
 def test_the_data_keeps_its_own_units():
     scale, offset = np.array([1e4, 1e-4]), np.array([-3e4, 1.0])
-    found = je.fit(STUDENT, scale * INPUTS + offset, 1e-6 * OUTPUTS + 2e-4, key=KEY)
+    found = je.fit(STUDENT, scale * INPUTS + offset, 1e-6 * OUTPUTS + 2e-4, key=KEY, restarts=3)
     predicted = found.model(scale * UNSEEN + offset)[0]
     assert_allclose(1e6 * (predicted - 2e-4), TEACHER(UNSEEN)[0], atol=1e-6)
 
@@ -66,7 +66,7 @@ def test_noise_is_averaged_and_not_fitted():
     assert_allclose(found.rmse, 0.1, rtol=0.15)
 
 
-def test_a_trained_network_is_a_start_in_its_own_units(fitted):
+def test_a_trained_network_is_a_start_in_its_own_units():
     outputs = TEACHER(INPUTS)[0]
     assert je.fit(TEACHER, INPUTS, outputs, key=KEY, max_steps=1).losses[0] < 1e-25
 
@@ -74,8 +74,8 @@ def test_a_trained_network_is_a_start_in_its_own_units(fitted):
 def test_constant_channels_are_fitted():
     inputs = INPUTS * [1, 0] + [0, 5]
     outputs = TEACHER(inputs * [1, 0])[0]
-    assert je.fit(STUDENT, inputs, outputs, key=KEY).rmse < 1e-6
-    flat = je.fit(STUDENT, INPUTS, np.full_like(OUTPUTS, 7.0), key=KEY)
+    assert je.fit(STUDENT, inputs, outputs, key=KEY, restarts=3).rmse < 1e-6
+    flat = je.fit(STUDENT, INPUTS, np.full_like(OUTPUTS, 7.0), key=KEY, restarts=3)
     assert_allclose(flat.model(UNSEEN)[0], 7.0, atol=1e-6)
 
 
@@ -92,7 +92,7 @@ def test_scarce_smooth_data_is_not_memorised():
 def test_a_periodic_fit_matches_the_orbits_under_new_inputs():
     inputs, unseen = INPUTS[:, :48].reshape(6, 16, 2), UNSEEN[:, :48].reshape(6, 16, 2)
     orbit = je.periodic_orbit(TEACHER, inputs)
-    found = je.fit(STUDENT, inputs, orbit.outputs, periodic=True, key=KEY)
+    found = je.fit(STUDENT, inputs, orbit.outputs, periodic=True, key=KEY, restarts=3)
     wanted = je.periodic_orbit(TEACHER, unseen).outputs
     assert_allclose(je.periodic_orbit(found.model, unseen).outputs, wanted, atol=1e-7)
     assert_allclose(found.state, je.periodic_orbit(found.model, inputs).states[:, 0], atol=1e-10)
@@ -100,8 +100,8 @@ def test_a_periodic_fit_matches_the_orbits_under_new_inputs():
 
 def test_a_contracting_fit_is_certified_and_loses_nothing_that_the_rate_allows():
     rate = je.certify(TEACHER).contraction
-    loose = je.fit(STUDENT, INPUTS, OUTPUTS, key=KEY, contraction=rate + 0.01)
-    tight = je.fit(STUDENT, INPUTS, OUTPUTS, key=KEY, contraction=0.6)
+    loose = je.fit(STUDENT, INPUTS, OUTPUTS, key=KEY, contraction=rate + 0.01, restarts=3)
+    tight = je.fit(STUDENT, INPUTS, OUTPUTS, key=KEY, contraction=0.6, restarts=3)
     assert je.certify(loose.model).contraction <= rate + 0.01 and loose.rmse < 1e-7
     assert 0.58 < je.certify(tight.model).contraction <= 0.6
     weakened = contracting.proved(TEACHER, 0.6)(INPUTS, STARTS)[0]
