@@ -50,7 +50,7 @@ def take_census(
     box = Interval.everything(size) if equations.obstacle else equations.bounding_box()
     box, reason = box if region is None else box & region, equations.obstacle
     if not np.isfinite(box.magnitude).all():
-        reason = reason or "no bound on the equilibria was found; give a region to search"
+        reason = reason or "no bound on the equilibria was found; give equilibria() a region"
         room = 1 if equations.obstacle else 100
         box = box & Interval.around(0, room * _reach(equations))
 

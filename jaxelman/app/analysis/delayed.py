@@ -85,7 +85,7 @@ class DelayedAnalysis:
     def text(self) -> str:
         network = self.network
         fields = f" in fields of {list(network.fields)}" if isinstance(network, MAM) else ""
-        title = f"{type(network).__name__}: {network.size} neurons{fields}"
+        title = f"{type(network).__name__}: {network.size} neuron{'s' * (network.size > 1)}{fields}"
         parts = [title, self._equilibria_text(), self._runs_text(), self.certificate]
         return "\n\n".join(str(part) for part in parts if part is not None)
 
