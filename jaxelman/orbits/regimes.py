@@ -94,12 +94,12 @@ def follow(network: Any, inputs: Any, start: PyTree = None, transient: int = TRA
 
 def attractor_labels(fate: Fate) -> Int[Array, " starts"]:
     """For each run of one network, the first run that ends on the same attractor, or -1."""
-    outline = fate.outline.reshape(len(fate.outline), -1)
-    extent = (fate.outline[:, 1] - fate.outline[:, 0]).max(-1)
-    rounding = jnp.finfo(outline.dtype).eps ** 0.4 * (abs(outline).max(-1) + 1e-3)
-    allowed = rounding + jnp.where(fate.multiple > 0, 0, extent / 4)
-    same = abs(outline[:, None] - outline).max(-1) <= allowed
-    same &= (fate.regime[:, None] == fate.regime) & (fate.multiple[:, None] == fate.multiple)
+    low, high = fate.outline[:, 0], fate.outline[:, 1]
+    rounding = jnp.finfo(low.dtype).eps ** 0.4 * (abs(fate.outline).max((1, 2)) + 1e-3)
+    equal = abs(fate.outline[:, None] - fate.outline).max((2, 3)) <= rounding
+    # A stretch of chaos shows only part of its attractor, so any overlap must do.
+    overlap = ((low[:, None] <= high) & (low <= high[:, None])).all(-1)
+    same = (fate.multiple[:, None] == fate.multiple) & jnp.where(fate.multiple > 0, equal, overlap)
     # A run may rest on an unstable orbit, if it starts there.
     repelled = (fate.multiple > 0) & (fate.exponent > 0)
     lost = (fate.regime == Regime.unresolved) | (fate.regime == Regime.diverged) | repelled

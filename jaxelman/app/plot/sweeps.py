@@ -9,6 +9,7 @@ from matplotlib.patches import Patch
 from .style import (
     BLACK,
     BLUE,
+    GREEN,
     GREY,
     LIGHT_GREY,
     ORANGE,
@@ -74,7 +75,7 @@ def orbit_diagram(table: xr.Dataset, ax: Axes | None = None, *, output: int = 0)
     names, ax, handles = table["regime"].values, axes(ax), []
     for name, colour in _COLOURS.items():
         if name != "diverged" and (shown := names == name).any():
-            colour = ORANGE if colour == YELLOW else colour  # yellow dots vanish on white
+            colour = GREEN if colour == YELLOW else colour  # yellow dots vanish on white
             places = table[across].values[shown].repeat(samples.shape[1])
             ax.plot(places, samples[shown].ravel(), ".", ms=1.5, mew=0, c=colour, rasterized=True)
             handles.append(Patch(color=colour, label=name))
