@@ -109,7 +109,7 @@ def _middle(start: np.ndarray, end: np.ndarray, layers: list, middles: list) -> 
 def _draw_link(ax: Axes, points: list, source: Any, target: Any, delays: list[int]) -> None:
     start, middle, end = points
     arc = Path([start, 2 * middle - (start + end) / 2, end], [Path.MOVETO, *[Path.CURVE3] * 2])
-    ends: dict[str, Any] = {"patchA": source, "patchB": target, "connectionstyle": _Route(ax, arc)}
+    ends = {"patchA": source, "patchB": target, "connectionstyle": _Route(ax, path=arc)}
     style = _ARROW | _LINKS["delayed" if delays[0] else "no delay"]
     ax.add_patch(FancyArrowPatch(tuple(start), tuple(end), **ends, **style))
     if delays[0]:
