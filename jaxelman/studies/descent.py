@@ -91,7 +91,7 @@ def begin(
     """A search whose first step evaluates `x`. So the objective is compiled only once."""
     zeros, one = jnp.zeros_like(x), jnp.ones((), x.dtype)
     if second_order:
-        curvature, method = jnp.outer(zeros, zeros), _Marquardt(damping * one, jnp.int32(0))
+        curvature, method = jnp.outer(zeros, zeros), _Marquardt(one * damping, jnp.int32(0))
     else:
         memory = _LBFGS.init(x)
         memory = memory._replace(weights_memory=memory.weights_memory.astype(x.dtype))  # pyright: ignore

@@ -7,7 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ..core.batches import Batch
 from ..core.checks import as_array, as_count, is_concrete, require
@@ -74,7 +74,7 @@ def design_input(
     period: int | None = None,
     initial: Any = None,
     restarts: int = 4,
-    rtol: float | None = None,
+    rtol: ArrayLike | None = None,
     max_steps: int | None = None,
 ) -> Design:
     """Find the periodic input whose steady response matches `target`, or minimises `loss`.

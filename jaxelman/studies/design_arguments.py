@@ -51,7 +51,7 @@ def as_problem(
     entries = (unknowns + size) * period * (size + outputs)
     small = loss is None and unknowns <= _MAX_UNKNOWNS and entries <= _MAX_JACOBIAN_ENTRIES
     limits = Limits.of(bounds, power, band, (period, channels), dtype)
-    return Problem(network, target, weights, loss, limits, small), initial
+    return Problem(network, loss, limits, small, target, weights), initial
 
 
 def _as_target(target: Any, mask: Any, outputs: int, dtype: np.dtype) -> tuple[Array, Any]:
@@ -110,7 +110,7 @@ def _guess_channels(network: AbstractNetwork, dtype: np.dtype) -> int:
         # It takes any length, so see which entries it reads.
         probes = np.diag(np.full(most, np.nan, dtype))
         with jax.ensure_compile_time_eval():
-            read = jnp.isnan(jax.vmap(step)(probes)).any(1)
+            read = jnp.isnan(jax.vmap(step)(jnp.asarray(probes))).any(1)
         if is_concrete(read) and (count := np.flatnonzero(read).max(initial=0) + 1) < most:
             return int(count)
     # One input comes last, since it would broadcast to any number.

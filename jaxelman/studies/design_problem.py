@@ -1,7 +1,7 @@
 """What `design_input` minimises: the loss of an orbit that follows the input."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -30,11 +30,11 @@ class Problem(eqx.Module):
     """A checked task. The unknowns `x` are the inputs in one row, in units of `limits.scale`."""
 
     network: AbstractNetwork
-    target: Float[Array, "*#batch period m"] | None = member_field(2)
-    weights: Float[Array, "*#batch period m"] | None = member_field(2)
-    own_loss: Callable[[Orbit, Inputs], Array] | None
+    own_loss: Callable[[Orbit, Inputs], Any] | None
     limits: Limits
     second_order: bool = eqx.field(static=True)
+    target: Float[Array, "*#batch period m"] | None = member_field(2)
+    weights: Float[Array, "*#batch period m"] | None = member_field(2)
 
     @property
     def target_power(self) -> Float[Array, ""]:
@@ -52,7 +52,7 @@ class Problem(eqx.Module):
         return (u / self.limits.scale).ravel()
 
     def residuals(self, outputs: Float[Array, "period m"]) -> Vector:
-        assert self.weights is not None
+        assert self.target is not None and self.weights is not None
         errors = jnp.where(self.weights == 0, 0, outputs - self.target)
         return (jnp.sqrt(self.weights / self.weights.sum()) * errors).ravel()
 

@@ -95,6 +95,7 @@ def _hop(problem: Problem, start: Start, noise: Vector, chances: Float[Array, " 
     A near miss is mostly a fold of the map from inputs to outputs, at some time in the period. So
     jump along the flat direction, or shake the input around a time where that direction is large.
     """
+    assert start.curvature is not None
     (kind, size, when, width), period = chances, len(start.inputs)
     x, (centre, spread) = problem.unknowns(start.inputs), _centre_and_spread(problem, start.inputs)
     ridge = 2 * start.loss / start.stiffness / len(x) * jnp.eye(len(x), dtype=x.dtype)

@@ -50,7 +50,7 @@ def _draw_overlaps(ax: Axes, recall: Recall) -> None:
 
 def _draw_states(ax: Axes, recall: Recall) -> None:
     states = np.asarray(recall.states).T
-    edge = np.max(abs(states), where=np.isfinite(states), initial=1)
+    edge = float(np.max(abs(states), where=np.isfinite(states), initial=1))
     neurons = np.arange(len(states))
     mesh = ax.pcolormesh(recall.ts, neurons, states, cmap="RdBu_r", vmin=-edge, vmax=edge)
     mesh.set_rasterized(True)
