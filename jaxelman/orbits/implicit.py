@@ -119,7 +119,7 @@ class _ResponseJob(AbstractJob):
     def _system(
         self, network: AbstractNetwork, inputs: Array, states: Cycle, forcing: Cycle, success: Mask
     ) -> System:
-        return System.of(network, inputs).linearised(states, forcing, self.adjoint)
+        return System.of(network, inputs, self.adjoint).linearised(states, forcing, self.adjoint)
 
     def _in_order(self, response: Cycle) -> Cycle:
         return response[::-1] if self.adjoint else response

@@ -34,10 +34,17 @@ class System(NamedTuple):
     inputs: PyTree
 
     @classmethod
-    def of(cls, network: AbstractNetwork, inputs: Float[Array, "period r lanes"]) -> "System":
+    def of(
+        cls,
+        network: AbstractNetwork,
+        inputs: Float[Array, "period r lanes"],
+        transposed: bool = False,
+    ) -> "System":
+        """Written-out products are the fastest, unless the step's derivative is `transposed`."""
+
         def step(state: State, u: Array) -> tuple[State, PyTree]:
             lanes = state.shape[-1]
-            if network.steps_tiles and lanes > 1:
+            if network.steps_tiles and lanes > 1 and not transposed:
                 following, y = network.step(state, u)
                 return following, jnp.broadcast_to(y, (len(y), lanes))
             return in_each_lane(flat_step, lanes, network, state, u)
