@@ -28,7 +28,9 @@ def normal(*shape):
 
 def elman(count=None, n=6):
     batch = () if count in (None, 1) else (count,)
-    return je.Elman.from_weights(0.6 * normal(*batch, n, n) / n**0.5, normal(n, 2), normal(1, n), 0.2)
+    return je.Elman.from_weights(
+        0.6 * normal(*batch, n, n) / n**0.5, normal(n, 2), normal(1, n), 0.2
+    )
 
 
 def wave(period=11):
@@ -57,7 +59,11 @@ def grid(count):
 
 def designing(period):
     network = elman()
-    return partial(je.design_input, key=KEY), network, je.periodic_orbit(network, wave(period)).outputs
+    return (
+        partial(je.design_input, key=KEY),
+        network,
+        je.periodic_orbit(network, wave(period)).outputs,
+    )
 
 
 def learning(function, steps):
@@ -76,38 +82,83 @@ def round_trip(network):
 
 
 def importing(n):
-    shapes = {"weight_ih": (3 * n, 2), "weight_hh": (3 * n, n), "bias_ih": (3 * n,), "bias_hh": (3 * n,)}
+    shapes = {
+        "weight_ih": (3 * n, 2),
+        "weight_hh": (3 * n, n),
+        "bias_ih": (3 * n,),
+        "bias_hh": (3 * n,),
+    }
     return je.from_torch, {f"{name}_l0": normal(*shape) for name, shape in shapes.items()}
 
 
 MANY, FEW, SIZES = (1, 3001, 30011), (1, 101, 1009), (4, 12, 120)
 # name: what grows, its values, whether the call can be jitted, the case
 CASES = {
-    "net(inputs)": ("steps", (10, 10**4, 10**5), True, lambda k: (lambda f, u: f(u), elman(), wave(k))),
+    "net(inputs)": (
+        "steps",
+        (10, 10**4, 10**5),
+        True,
+        lambda k: (lambda f, u: f(u), elman(), wave(k)),
+    ),
     "periodic_orbit": ("networks", MANY, True, lambda k: (je.periodic_orbit, elman(k), wave())),
     "its gradient": ("networks", MANY, True, lambda k: (orbit_gradient, elman(k), wave())),
     "floquet": ("networks", FEW, True, lambda k: with_orbit(je.floquet, elman(k), wave())),
-    "leading_exponent": ("networks", FEW, True, lambda k: with_orbit(je.leading_exponent, elman(k), wave())),
+    "leading_exponent": (
+        "networks",
+        FEW,
+        True,
+        lambda k: with_orbit(je.leading_exponent, elman(k), wave()),
+    ),
     "lyapunov": ("networks", (1, 31, 307), True, lambda k: (je.lyapunov, elman(k), wave())),
     "contraction": ("networks", FEW, True, lambda k: (je.contraction, elman(k))),
-    "simulate": ("histories", FEW, True, lambda k: (je.simulate, delayed(), normal(k, 7), np.arange(21.0))),
-    "find_orbits": ("starts", (16, 256, 2560), False, lambda k: (partial(je.find_orbits, starts=k), elman(), wave())),
+    "simulate": (
+        "histories",
+        FEW,
+        True,
+        lambda k: (je.simulate, delayed(), normal(k, 7), np.arange(21.0)),
+    ),
+    "find_orbits": (
+        "starts",
+        (16, 256, 2560),
+        False,
+        lambda k: (partial(je.find_orbits, starts=k), elman(), wave()),
+    ),
     "sweep": ("networks", MANY, False, lambda k: (je.sweep, elman(k), wave())),
     "sweep_grid": ("networks", MANY, False, lambda k: (grid(k),)),
     "certify": ("neurons", SIZES, False, lambda k: (je.certify, elman(n=k))),
     "certify, delayed": ("neurons", SIZES, False, lambda k: (je.certify, delayed(k))),
-    "certify_box": ("neurons", SIZES, False, lambda k: (partial(je.certify_box, around=np.zeros(k)), delayed(k))),
-    "certify_orbit": ("steps", (3, 100, 1000), False, lambda k: with_orbit(je.certify_orbit, elman(), wave(k))),
+    "certify_box": (
+        "neurons",
+        SIZES,
+        False,
+        lambda k: (partial(je.certify_box, around=np.zeros(k)), delayed(k)),
+    ),
+    "certify_orbit": (
+        "steps",
+        (3, 100, 1000),
+        False,
+        lambda k: with_orbit(je.certify_orbit, elman(), wave(k)),
+    ),
     "equilibria": ("neurons", SIZES, False, lambda k: (je.equilibria, delayed(k))),
-    "characteristic_roots": ("neurons", (2, 6, 60), False, lambda k: (je.characteristic_roots, delayed(k), np.zeros(k))),
+    "characteristic_roots": (
+        "neurons",
+        (2, 6, 60),
+        False,
+        lambda k: (je.characteristic_roots, delayed(k), np.zeros(k)),
+    ),
     "design_input": ("steps", (4, 20, 200), False, designing),
     "fit": ("steps", (50, 300, 3000), False, partial(learning, partial(je.fit, key=KEY))),
     "estimate_state": ("steps", (5, 50, 500), False, partial(learning, je.estimate_state)),
-    "memorize": ("neurons a field", (8, 50, 500), False, lambda k: (je.memorize, [np.sign(normal(3, k + i)) for i in range(3)])),
+    "memorize": (
+        "neurons a field",
+        (8, 50, 500),
+        False,
+        lambda k: (je.memorize, [np.sign(normal(3, k + i)) for i in range(3)]),
+    ),
     "recall": ("cues", (1, 12, 120), False, recalling),
     "save and load": ("neurons", (4, 100, 1000), False, lambda k: (round_trip, elman(n=k))),
     "from_torch": ("neurons", (4, 100, 1000), False, importing),
-}  # fmt: skip
+}
 
 
 def timed(case, scale, transform=lambda function: function):

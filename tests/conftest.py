@@ -1,9 +1,13 @@
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_enable_x64", True)
 # Most of the suite's time is compilation, which the optimiser's last passes only lengthen.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):  # the older code generator takes a third less time
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture

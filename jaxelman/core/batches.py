@@ -72,7 +72,7 @@ class Batch:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def replace(self, arrays: list[Array]) -> "Batch":
+    def replace(self, arrays: list[Any]) -> "Batch":
         return Batch(arrays, self.ranks, self.skeleton)
 
     def unpack(self, arrays: list | None = None) -> dict[str, PyTree]:
@@ -121,3 +121,10 @@ class Batch:
     @classmethod
     def tree_unflatten(cls, static: Any, arrays: Any) -> "Batch":
         return cls(list(arrays), *static)
+
+
+def take_members(tree: PyTree, shape: tuple[int, ...], index: Any) -> PyTree:
+    """Index the batch axes `shape` that lead every array, as NumPy would."""
+    size = math.prod(shape)
+    members = np.arange(size).reshape(shape)[index]
+    return jax.tree.map(lambda leaf: leaf.reshape(size, *leaf.shape[len(shape) :])[members], tree)

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.core
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
@@ -145,7 +146,7 @@ def _run_in_threads(job: AbstractJob, batch: Batch, chunk: int) -> PyTree:
     chunk = min(count, chunk + -chunk % 16) if chunk > 64 else chunk
     wholes, lock = [], threading.Lock()
 
-    def work(first: int) -> jax.tree_util.PyTreeDef:
+    def work(first: int) -> Any:
         # The last chunk overlaps its neighbour, so that all share one compiled program.
         start = min(first, count - chunk)
         answer = _run_eagerly(job, select(host, slice(start, start + chunk)))

@@ -115,7 +115,8 @@ def _spectrum(logs: Array, success: Array, fill: ArrayLike, period: int) -> Spec
     stable = success & (
         logs.real[..., 0] < -8 * (period + logs.shape[-1]) * jnp.finfo(logs.dtype).eps
     )
-    return Spectrum(*fill_failures((multipliers, logs.real / period), success, fill), stable)
+    multipliers, exponents = fill_failures((multipliers, logs.real / period), success, fill)
+    return Spectrum(multipliers, exponents, stable)
 
 
 def _exp(logs: Array) -> Array:

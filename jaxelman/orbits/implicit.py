@@ -6,6 +6,7 @@ methods that found the orbit find that too. Nothing of their iterations is kept.
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ def _orbit_jvp(job: OrbitJob, primals: tuple[Batch], tangents: tuple[Batch]) -> 
     found = differentiable_orbits(job, batch)
     moved = {i: t for i, t in enumerate(tangents[0].arrays) if not isinstance(t, SymbolicZero)}
     states, outputs = _orbit_tangents(job.tolerance, batch, moved, found.states, found.success)
-    unmoved = np.zeros(found.code.shape, jax.dtypes.float0)
+    unmoved: Any = np.zeros(found.code.shape, jax.dtypes.float0)
     return found, Found(states, outputs, jnp.zeros_like(found.residual), unmoved, unmoved, unmoved)
 
 
@@ -80,7 +81,8 @@ def _orbit_tangents(
         return jnp.roll(change, -1, -2) - fill_failures(pushed, success, 0)
 
     def respond(adjoint: bool, _: object, forcing: Cycles) -> Cycles:
-        job = _ResponseJob(*states.shape[:-3:-1], Tolerance(tolerance.rtol, 0.0), adjoint)
+        period, size = states.shape[-2:]
+        job = _ResponseJob(size, period, Tolerance(tolerance.rtol, 0.0), adjoint)
         return run(job, along({}, states=states, forcing=forcing))
 
     forcing = jax.jvp(lambda weights: step(weights, states)[0], (weights,), (moved,))[1]

@@ -37,7 +37,7 @@ class Found(NamedTuple):
 class Progress(NamedTuple):
     """A member's run, between its turns in a tile."""
 
-    states: Cycle
+    states: PyTree
     outputs: PyTree
     state: State
     gap: Array
@@ -145,7 +145,7 @@ class OrbitJob(AbstractJob):
         stopped = (attempt == 0) & (gap <= self.tolerance.at(peak(drafted))) & self.follows_run
         stopped &= jnp.isfinite(peak(state))
         new = _judge(closed, valid, escaped=~jnp.isfinite(gap), settled=stopped)
-        if self.hint == "guess":
+        if hint is not None and self.hint == "guess":
             distance, least = (peak(found.states[0] - hint) for found in (new, best))
             better = ~best.success | (distance < least)
             again = (attempt + 1 < len(_GUESS_PULLS)) & ~(distance <= self.tolerance.at(peak(hint)))

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
+from ..core.batches import take_members
 from ..core.checks import is_concrete
 from ..core.results import Result
 
@@ -32,9 +33,7 @@ class Orbit(eqx.Module):
     period: int = eqx.field(static=True)
 
     def __getitem__(self, index: object) -> "Orbit":
-        members = np.arange(self.success.size).reshape(self.success.shape)[index]  # pyright: ignore
-        axes = self.success.ndim
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[axes:])[members], self)
+        return take_members(self, self.success.shape, index)
 
     def __repr__(self) -> str:
         if not (isinstance(self.success, jax.Array | np.ndarray) and is_concrete(self)):

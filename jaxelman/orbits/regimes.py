@@ -92,6 +92,12 @@ def follow(network: Any, inputs: Any, start: PyTree = None, transient: int = TRA
     return run(job, jax.lax.stop_gradient(batch))
 
 
+def first_verdict(verdicts: list[tuple[Any, Regime]]) -> Int[Array, "*batch"]:
+    """The code of the first regime whose condition holds."""
+    conditions, regimes = zip(*verdicts, strict=True)
+    return jnp.select(conditions, regimes, Regime.unresolved).astype(jnp.int8)
+
+
 def attractor_labels(fate: Fate) -> Int[Array, " starts"]:
     """For each run of one network, the first run that ends on the same attractor, or -1."""
     low, high = fate.outline[:, 0], fate.outline[:, 1]
@@ -157,7 +163,7 @@ class _RegimeJob(AbstractJob):
 
     def _settle(self, runs: Progress, network: AbstractNetwork, inputs: Array, **_: Array) -> tuple:
         system = System.of(network, inputs)
-        runs, _, again = take_turn(system, runs, self.tolerance, max(256 // self.period, 8))
+        runs, _turn, again = take_turn(system, runs, self.tolerance, max(256 // self.period, 8))
         return runs._replace(states=None, outputs=None), again
 
     def _watch_all(self, batch: Batch, lanes: int, stretch: bool, k: Array, record: tuple) -> tuple:
@@ -186,7 +192,7 @@ class _RegimeJob(AbstractJob):
             ((k > _STRETCHED[0]) & steady & (abs(seen.growth) < _NEUTRAL), Regime.quasiperiodic),
             ((k == _STRETCHED[-1]) & (swelling > 0.4), Regime.diverged),
         ]
-        regime = jnp.select(*zip(*verdicts, strict=True), Regime.unresolved).astype(jnp.int8)
+        regime = first_verdict(verdicts)
         closed &= regime != Regime.diverged
         fate = fate._replace(
             regime=regime,

@@ -126,7 +126,7 @@ def find_orbits(
         # The first run to reach each attractor is its draft, and passes its share on.
         fits = (shares > 0) & np.isin(fates.multiple, _divisors(multiple))
         tiled = jnp.tile(inputs, (multiple, 1))
-        drafts = _drafts(network, tiled, states, fates.state, fits, draft_key)
+        drafts = _drafts(network, tiled, states, fates.state, jnp.asarray(fits), draft_key)
         with warnings.catch_warnings(action="ignore", category=NumericalWarning):
             orbits = periodic_orbit(network, tiled, cycle=network.unflatten_state(drafts))
         for new in _distinct(network, inputs, orbits, shares * fits):
@@ -166,7 +166,7 @@ def _drafts(
 ) -> Float[Array, "starts period n"]:
     """Cycles of five kinds in turn, since each kind of orbit is easiest to find from one."""
     system = System.of(
-        **tile_of(Batch.of(network=(network, None), inputs=(inputs, 2)), np.arange(1))
+        **tile_of(Batch.of(network=(network, None), inputs=(inputs, 2)), jnp.arange(1))
     )
     count = len(starts)
     scale, pull = jax.random.uniform(key, (2, count), starts.dtype)

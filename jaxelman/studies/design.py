@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from ..core.batches import Batch
+from ..core.batches import Batch, take_members
 from ..core.checks import as_array, as_count, is_concrete, require
 from ..core.results import NumericalWarning
 from ..networks.base import AbstractNetwork
@@ -17,7 +17,6 @@ from ..orbits.orbit import Orbit
 from .design_arguments import as_problem
 from .design_problem import Problem
 from .design_search import Budget, search
-from .indexing import take_members
 
 _SECOND_ORDER_STEPS, _FIRST_ORDER_STEPS = 4000, 8000
 _DEFAULT_RTOL = {8: 1e-10, 4: 2e-6}

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ..core.batches import Batch
+from ..core.batches import Batch, take_members
 from ..core.checks import as_array, as_count, float_dtype, is_concrete, require
 from ..core.results import Result
 from ..delays.networks import MAM
 from ..delays.simulate import simulate
-from .indexing import take_members
 from .memory import as_patterns
 
 _CUE_STRENGTH = 2.0  # the state at which a cue of 1 holds its neuron, if nothing else drives it

@@ -26,6 +26,7 @@ from ..networks.elman import Elman, OHFElman
 from ..networks.gated import GatedNetwork
 from ..networks.layered import Layer, LayeredNetwork, Link
 from ..networks.torch_import import from_torch
+from .memory import Memory, memorize
 
 FORMAT = "jaxelman"
 VERSION = 1
@@ -254,6 +255,11 @@ def _blank_delayed(structure: Structure, arrays: Arrays) -> DelayedNetwork | MAM
     return kind.from_weights(W, _zeros(arrays["delays"], 2), **structure)
 
 
+def _blank_memory(structure: Structure, arrays: Arrays) -> Memory:
+    parts = [_zeros(arrays[f"patterns[{k}]"], 2) + 1 for k in range(len(structure["fields"]))]
+    return memorize(parts, _zeros(arrays["delays"], 2))
+
+
 class _Codec(NamedTuple):
     describe: Callable[[Any], Structure]
     blank: Callable[[Structure, Arrays], Model]
@@ -266,4 +272,5 @@ _CODECS = {
     GatedNetwork: _Codec(_describe_gated, _blank_gated),
     DelayedNetwork: _Codec(_describe_delayed, _blank_delayed),
     MAM: _Codec(_describe_delayed, _blank_delayed),
+    Memory: _Codec(_describe_delayed, _blank_memory),
 }

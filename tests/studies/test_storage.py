@@ -173,3 +173,10 @@ def test_code_is_not_saved(path):
     with pytest.raises(ValueError, match="activation sin cannot be saved"):
         je.save(path, elman(activation=jnp.sin))
     assert_same_bits(je.load(path), graph())
+
+
+def test_a_memory_keeps_its_patterns(tmp_path):
+    rng = np.random.default_rng(0)
+    memory = je.memorize([rng.choice([-1, 1], (2, size)) for size in (12, 9)])
+    je.save(tmp_path / "memory.safetensors", memory)
+    assert eqx.tree_equal(je.load(tmp_path / "memory.safetensors"), memory)

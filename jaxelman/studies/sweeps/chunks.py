@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -130,11 +130,11 @@ class Program(NamedTuple):
         if self.threaded:
             return in_threads(lambda block: finish(*launch(block)), blocks, together=True)
         # The devices start on the next block while the host keeps this one.
-        launched = itertools.pairwise(itertools.chain(map(launch, blocks), [()]))
-        return (finish(*current) for current, _ in launched)
+        launched = itertools.pairwise(itertools.chain(map(launch, blocks), [None]))
+        return (finish(*current) for current, _ in launched if current)
 
 
-def _distribute(array: np.ndarray, sharding: NamedSharding) -> jax.Array | np.ndarray:
+def _distribute(array: Any, sharding: NamedSharding) -> Any:
     if jax.process_count() == 1:
         return array
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])

@@ -17,7 +17,7 @@ from ...delays.networks import AbstractDelayedNetwork
 from ...delays.simulate import simulate
 from ...networks.base import AbstractNetwork, flatten_state
 from ...orbits.arguments import as_network
-from ...orbits.regimes import TRANSIENT, Regime, attractor_labels, follow
+from ...orbits.regimes import TRANSIENT, Regime, attractor_labels, first_verdict, follow
 from ...orbits.starts import random_starts
 from ...orbits.system import flat_step
 from ...proofs.contraction import contraction
@@ -174,5 +174,5 @@ def _delayed_row(
         (swing <= _AT_REST * (1 + size), Regime.equilibrium),
         (sustained & (travel > 2 * swing), Regime.oscillating),
     ]
-    regime = jnp.select(*zip(*verdicts, strict=True), Regime.unresolved).astype(jnp.int8)
+    regime = first_verdict(verdicts)
     return {"regime": regime, "end": last[-1], "output_amplitude": jnp.ptp(last, 0) / 2}, last[-1]

@@ -10,6 +10,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import ArrayLike
 
 from ...core.batches import Batch
 from ...core.checks import as_array, float_dtype
@@ -89,7 +90,9 @@ def _as_given(network: Any, inputs: Any) -> tuple[Any, Any]:
     return network, inputs
 
 
-def batch_members(networks: Any, inputs: Any, coords: Mapping[str, Sequence] | None) -> Members:
+def batch_members(
+    networks: Any, inputs: Any, coords: Mapping[str, Sequence | ArrayLike] | None
+) -> Members:
     """The members of a network with batch axes, or of a list of networks."""
     listed = list(networks) if isinstance(networks, list | tuple) else [networks]
     if not listed:
@@ -128,7 +131,7 @@ def _stack(networks: list[Any]) -> list[np.ndarray]:
     return [np.stack(arrays) for arrays in zip(*each, strict=True)]
 
 
-def _as_coords(coords: Mapping[str, Sequence] | None, shape: tuple[int, ...]) -> dict:
+def _as_coords(coords: Mapping[str, Sequence | ArrayLike] | None, shape: tuple[int, ...]) -> dict:
     if coords is None:
         names = ["member"] if len(shape) == 1 else [f"member_{axis}" for axis in range(len(shape))]
         return {name: np.arange(size) for name, size in zip(names, shape, strict=True)}
@@ -138,7 +141,7 @@ def _as_coords(coords: Mapping[str, Sequence] | None, shape: tuple[int, ...]) ->
     return axes
 
 
-def _as_axes(argument: str, axes: Mapping[str, Sequence]) -> dict[str, np.ndarray]:
+def _as_axes(argument: str, axes: Mapping[str, Sequence | ArrayLike]) -> dict[str, np.ndarray]:
     if not (isinstance(axes, Mapping) and all(isinstance(name, str) for name in axes)):
         raise TypeError(f"{argument} is {axes!r}, but a dict from names to values was expected")
     arrays = {}
@@ -153,7 +156,7 @@ def _as_axes(argument: str, axes: Mapping[str, Sequence]) -> dict[str, np.ndarra
     return arrays
 
 
-def grid_members(build: Callable[..., Any], grid: Mapping[str, Sequence]) -> Members:
+def grid_members(build: Callable[..., Any], grid: Mapping[str, Sequence | ArrayLike]) -> Members:
     """The members that `build` makes of each point of a grid."""
     if not callable(build):
         raise TypeError(f"build is a {type(build).__name__}, but a function was expected")

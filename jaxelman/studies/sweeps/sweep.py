@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import xarray as xr
+from jaxtyping import ArrayLike
 
 from ...core.checks import as_count
 from ...core.progress import progress
@@ -21,7 +22,7 @@ def sweep(
     inputs: Any,
     store: str | os.PathLike | None = None,
     *,
-    coords: Mapping[str, Sequence] | None = None,
+    coords: Mapping[str, Sequence | ArrayLike] | None = None,
     chunk_size: int | None = None,
     show_progress: bool | None = None,
     **options: Any,
@@ -58,7 +59,7 @@ def sweep(
 
 def sweep_grid(
     build: Callable[..., tuple[Any, Any]],
-    grid: Mapping[str, Sequence],
+    grid: Mapping[str, Sequence | ArrayLike],
     store: str | os.PathLike | None = None,
     *,
     chunk_size: int | None = None,
