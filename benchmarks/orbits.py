@@ -17,7 +17,7 @@ jax.config.update("jax_enable_x64", True)
 
 # The batches are primes, so no tile divides them.
 MILD_CASES = (3, 3, 100003), (5, 7, 30011), (8, 16, 20011), (16, 32, 5003), (32, 64, 1009)
-STRONG_CASES = (3, 3, 20011), (4, 8, 10007), (8, 16, 2003), (32, 64, 101)
+STRONG_CASES = (3, 3, 20011), (4, 8, 10007), (8, 16, 2003), (32, 64, 41)
 
 
 def states_of(A, B, u):
@@ -73,7 +73,7 @@ def strong():
             "optimistix": partial(optimistix_orbits, *arrays),
         }
         cells = []
-        for name, time in best_times(calls, repeats=3, budget=1.0).items():
+        for name, time in best_times(calls, repeats=2, budget=1.0).items():
             states = np.asarray(calls[name]())
             same = abs(states - simulated).max((1, 2))[settles] < 1e-6
             solved = ensemble.solved(states).mean()

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+Module = TypeVar("Module", bound=eqx.Module)
 Training = Literal["always", "alpha", "delays", "never"]
 
 
@@ -19,6 +20,13 @@ class Declaration(NamedTuple):
 def member_field(rank: int | None, training: Training = "always", **options: Any) -> Any:
     """Declare a field whose arrays have `rank` axes for one member, after any batch axes."""
     return eqx.field(metadata={"declaration": Declaration(rank, training)}, **options)
+
+
+def construct(cls: type[Module], **fields: Any) -> Module:
+    """A module with these fields. It skips `__init__`, and equinox's slow checks."""
+    module = object.__new__(cls)
+    vars(module).update(fields)
+    return module
 
 
 def declarations(tree: PyTree, inherited: Declaration) -> Iterator[Declaration]:

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..core.batches import Batch
 from ..core.checks import as_array, float_dtype
-from ..core.fields import Declaration, declarations
+from ..core.fields import Declaration, construct, declarations
 from ..core.threads import compiler_options, is_transformed
 from ..core.tiles import tile_of
 from .layer import clip_factor
@@ -148,8 +148,7 @@ Network = TypeVar("Network", bound=AbstractNetwork)
 
 def assemble(cls: type[Network], **fields: Any) -> Network:
     """Build a network from checked fields, passing over the `__init__` that draws weights."""
-    network = object.__new__(cls)
-    vars(network).update(fields)
+    network = construct(cls, **fields)
     _ = network.batch_shape  # raises unless the batch axes broadcast
     return network
 

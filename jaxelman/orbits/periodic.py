@@ -4,6 +4,7 @@ from jaxtyping import ArrayLike, Float, PyTree
 
 from ..core.batches import Batch
 from ..core.checks import as_count, float_dtype
+from ..core.fields import construct
 from ..core.results import Result, fill_failures, warn_of_failures
 from ..core.threads import is_transformed, run
 from ..networks.base import AbstractNetwork
@@ -14,7 +15,7 @@ from .jobs import OrbitJob
 from .orbit import Orbit
 
 _RUN_STEPS, _MIN_RUN_PERIODS = 8192, 64
-_RESTARTS, _CHEAP_NEWTON_STEP = 8, 4_000_000
+_RESTARTS, _RESTART_WORK = 8, 200_000
 
 
 def periodic_orbit(
@@ -47,7 +48,7 @@ def periodic_orbit(
         max_periods: How long a run is followed. The default is 8192 steps or 64 periods,
             whichever is longer.
         restarts: How many more starts Newton's method gets where the run does not settle. The
-            default is 8, or 1 if `period * n**3` is over 4 million.
+            default is `200_000 // (period * n**3)`, but at most 8.
         fill: What a failed member holds in place of NaN. Use 0.0 in a loss.
     """
     hints = {"guess": guess, "cycle": cycle, "start": start}
@@ -56,17 +57,19 @@ def periodic_orbit(
         raise ValueError(f"{' and '.join(hints)} were given, but at most one was expected")
     network = as_network(network)
     dtype = float_dtype(network, inputs, hints)
-    inputs = network.as_inputs(inputs, dtype)
+    # Binding a module's method, or calling its class, costs as much as solving a small network.
+    kind = type(network)
+    inputs = kind.as_inputs(network, inputs, dtype)
     period = inputs.shape[-2]
     arguments = {"network": (hoist_closure(network, inputs), None), "inputs": (inputs, 2)}
     for name, hint in hints.items():
         axes = (period,) if name == "cycle" else ()
-        arguments["hint"] = network.as_state(name, hint, dtype, axes), 1 + len(axes)
+        arguments["hint"] = kind.as_state(network, name, hint, dtype, axes), 1 + len(axes)
     if max_periods is None:
         max_periods = max(_RUN_STEPS // period, _MIN_RUN_PERIODS)
     size = state_size(network)
     if restarts is None:
-        restarts = _RESTARTS if period * size**3 <= _CHEAP_NEWTON_STEP else 1
+        restarts = min(_RESTARTS, _RESTART_WORK // (period * size**3))
     job = OrbitJob(
         size,
         period,
@@ -79,7 +82,15 @@ def periodic_orbit(
     states, outputs = found.states, found.outputs
     if fill is not None:
         states, outputs = fill_failures((states, outputs), found.success, fill)
-    result = Result(found.code)
+    result = construct(Result, code=found.code)
     warn_of_failures("periodic_orbit", result)
-    states = network.unflatten_state(states)
-    return Orbit(states, outputs, found.residual, found.success, result, found.settled, period)
+    return construct(
+        Orbit,
+        states=kind.unflatten_state(network, states),
+        outputs=outputs,
+        residual=found.residual,
+        success=found.success,
+        result=result,
+        settled=found.settled,
+        period=period,
+    )
