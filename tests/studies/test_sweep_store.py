@@ -5,12 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
 
 import jaxelman as je
+from jaxelman.studies.sweeps.members import grid_members
 from tests.studies.sweep_program import GRID, build
 
 ROOT = Path(__file__).parents[2]
@@ -78,6 +81,26 @@ def test_another_sweep_is_refused_and_nothing_is_touched(tmp_path):
         with pytest.raises(ValueError, match="not the store of a sweep"):
             je.sweep_grid(build, GRID, foreign)
     assert contents(tmp_path) == before
+
+
+def test_the_digest_sees_each_number_of_a_closure_and_which_parameter_is_used():
+    def digest(build):
+        return grid_members(build, {"a": [0, 1], "b": [0, 1]}).digest(je.SweepOptions())
+
+    def looking_up(table, wrap=lambda function: function):
+        def weight(index):
+            return jnp.asarray(table)[index]
+
+        return lambda a, b: build(wrap(weight)(a), 1.0, 0)
+
+    same, other = np.linspace(0, 1, 100_000), np.linspace(0, 1, 100_000)
+    other[77_777] += 1e-12
+    for convert in np.asarray, jnp.asarray:
+        for wrap in (lambda function: function), jax.jit:
+            tables = same, same.copy(), other
+            first, copy, changed = (digest(looking_up(convert(each), wrap)) for each in tables)
+            assert first == copy != changed
+    assert digest(lambda a, b: build(1.0, 1.0, a)) != digest(lambda a, b: build(1.0, 1.0, b))
 
 
 def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):

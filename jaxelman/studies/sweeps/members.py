@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from ...orbits.arguments import as_network
 from .columns import SweepOptions, essence
 
 MAX_MEMBERS = 2**31 - 1
+_EMBEDDED_BYTES = "jax_embedded_constants_max_bytes"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,10 +75,15 @@ class Members:
 
     def _source(self, options: SweepOptions) -> str:
         """The user's functions as a program, which shows the values that they close over too."""
-        traced = jax.jit(lambda arrays: essence(options, *self.make(arrays))).trace(self.one)
-        settings = dataclasses.replace(options, measure=None)
-        text = traced.lower(lowering_platforms=("cpu",)).as_text()
-        return f"{settings}\n{text}"
+        probe = jax.jit(lambda arrays: essence(options, *self.make(arrays)), keep_unused=True)
+        # Otherwise JAX may pass large constants as arguments, and leave them out of the text.
+        limit = jax.config.values[_EMBEDDED_BYTES]
+        jax.config.update(_EMBEDDED_BYTES, sys.maxsize)
+        try:
+            text = probe.trace(self.one).lower(lowering_platforms=("cpu",)).as_text()
+        finally:
+            jax.config.update(_EMBEDDED_BYTES, limit)
+        return f"{dataclasses.replace(options, measure=None)}\n{text}"
 
 
 def _require_count(shape: tuple[int, ...]) -> None:
