@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import pytest
 
@@ -16,12 +17,20 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("jax
 OPTIONAL = {"flax", "torch"}
 
 
+@pytest.fixture
+def default_precision():
+    """As a reader has it. A page that needs float64 must switch it on."""
+    jax.config.update("jax_enable_x64", False)
+    yield
+    jax.config.update("jax_enable_x64", True)
+
+
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))],
     ids=lambda page: page.name,
 )
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, default_precision):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     text, namespace = page.read_text("utf-8"), {"__name__": __name__}
