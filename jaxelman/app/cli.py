@@ -88,7 +88,7 @@ def analyze(
     seed: Annotated[int, typer.Option(min=0, help="The seed of the random histories.")] = 0,
 ) -> None:
     """Print a network's orbit or equilibria, with certificates."""
-    with _session():
+    with _running():
         from ..networks.base import AbstractNetwork
         from .analysis.output import to_json
 
@@ -141,7 +141,7 @@ def sweep(
 
     --plot draws a regime map for two parameters, and an orbit diagram for one.
     """
-    with _session():
+    with _running():
         from ..studies.sweeps.sweep import sweep_grid
         from .variations import builder, count_regimes, parse_grid
 
@@ -183,7 +183,7 @@ def examples() -> None:
 
 
 @contextlib.contextmanager
-def _session() -> Iterator[None]:
+def _running() -> Iterator[None]:
     """Compute in float64, and turn a complaint about the input into one line."""
     import jax
 

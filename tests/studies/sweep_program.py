@@ -34,6 +34,7 @@ def die_while_writing(survived):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_platforms", "cpu")
     store, mode, *rest = sys.argv[1:]
     if mode == "killed":
         jax.config.update("jax_num_cpu_devices", 3)
