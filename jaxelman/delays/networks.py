@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from ..core.activations import Activations, ActivationsLike, as_activations
 from ..core.batches import Batch
 from ..core.checks import as_array, as_count, float_dtype, is_concrete, require
-from ..core.fields import member_field
+from ..core.fields import construct, member_field
 
 
 class Synapses(NamedTuple):
@@ -91,9 +91,8 @@ class AbstractDelayedNetwork(eqx.Module):
         **others: Any,
     ) -> Self:
         """Check everything but W, and build. `__init__` is taken: it draws random weights."""
-        network = object.__new__(cls)
         fields = _neuron_fields(decay, bias, activation, W.shape[-2], W.dtype)
-        vars(network).update(W=W, delays=_as_delays(delays, W), **fields, **others)
+        network = construct(cls, W=W, delays=_as_delays(delays, W), **fields, **others)
         Batch.of(network=(network, None))  # raises unless the batch axes broadcast
         return network
 
