@@ -12,7 +12,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.core
@@ -27,6 +27,7 @@ from .tiles import on_cpu, select
 
 _CHUNK_BYTES = 4 * 2**20  # small enough for the allocator to reuse, with no fresh pages
 _MIN_THREADED_BYTES = 2**18
+_FEW = 8
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     # Every core is busy already, so splitting a tile's operations among them only costs time.
@@ -40,6 +41,9 @@ class AbstractJob(abc.ABC):
 
     Its answer is a pytree of arrays whose leading axes are those of the batch.
     """
+
+    # If no more members of a chunk are left than this, each is solved again alone, not in a tile.
+    stragglers: ClassVar[int] = 0
 
     @abc.abstractmethod
     def member_bytes(self, batch: Batch) -> int:
@@ -66,7 +70,7 @@ def run(job: AbstractJob, batch: Batch) -> PyTree:
         if size > _MIN_THREADED_BYTES:
             rounds = math.ceil(size / (_CHUNK_BYTES * core_count()))
             return _run_in_threads(job, batch, math.ceil(count / (rounds * core_count())))
-    return _run_eagerly(job, batch)
+    return _run_eagerly(job, batch)[0]
 
 
 def compiler_options() -> dict[str, Any] | None:
@@ -131,12 +135,12 @@ def _is_reentrant(job: AbstractJob, structure: Any, types: tuple) -> bool:
     return is_reentrant(_compiled(job)[0].lower(structure.unflatten(types)))
 
 
-def _run_eagerly(job: AbstractJob, batch: Batch) -> PyTree:
+def _run_eagerly(job: AbstractJob, batch: Batch, leave: int = 0) -> tuple[PyTree, Iterable[int]]:
+    """The answer, and the members that are unfinished because there are at most `leave`."""
     begin, finish = _compiled(job)
     answer, pending, notes = begin(batch)
-    if pending is not None and np.asarray(pending).any():
-        return finish(batch, answer, pending, notes)
-    return answer
+    left = () if pending is None else np.asarray(pending).ravel().nonzero()[0]
+    return (finish(batch, answer, pending, notes), ()) if len(left) > leave else (answer, left)
 
 
 def _run_in_threads(job: AbstractJob, batch: Batch, chunk: int) -> PyTree:
@@ -146,16 +150,20 @@ def _run_in_threads(job: AbstractJob, batch: Batch, chunk: int) -> PyTree:
     chunk = min(count, chunk + -chunk % 16) if chunk > 64 else chunk
     wholes, lock = [], threading.Lock()
 
-    def work(first: int) -> Any:
+    def work(first: int, size: int = chunk) -> Any:
         # The last chunk overlaps its neighbour, so that all share one compiled program.
-        start = min(first, count - chunk)
-        answer = _run_eagerly(job, select(host, slice(start, start + chunk)))
+        start = min(first, count - size)
+        members = select(host, slice(start, start + size))
+        answer, left = _run_eagerly(job, members, job.stragglers if size > _FEW else 0)
         parts, structure = jax.tree.flatten(answer)
         with lock:
             if not wholes:
                 wholes.extend(_aligned_empty((count, *p.shape[1:]), p.dtype) for p in parts)
         for whole, part in zip(wholes, parts, strict=True):
-            whole[first : start + chunk] = np.asarray(part)[first - start :]
+            whole[first : start + size] = np.asarray(part)[first - start :]
+        for index in left:
+            if start + index >= first:
+                work(start + index, 1)
         return structure
 
     arrays, structure = jax.tree.flatten(select(host, slice(0, chunk)))

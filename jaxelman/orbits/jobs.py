@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -48,6 +48,8 @@ class Progress(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class OrbitJob(AbstractJob):
     """Find the orbits of a batch of `network`, `inputs` and, unless it starts at rest, `hint`."""
+
+    stragglers: ClassVar[int] = 4
 
     size: int
     period: int
