@@ -81,10 +81,16 @@ def tile_of(batch: Batch, members: Int[Array, " lanes"]) -> dict[str, PyTree]:
     chosen = select(batch.replace([*map(jnp.asarray, batch.arrays)]), members)
     return batch.unpack(
         [
-            jnp.moveaxis(array, 0, -1) if own else array[..., None]
+            _lanes_last(array) if own else array[..., None]
             for array, own in zip(chosen.arrays, chosen.shapes, strict=True)
         ]
     )
+
+
+def _lanes_last(rows: Array) -> Array:
+    # XLA would take `moveaxis` for a mere change of layout, and then copy the tile for each loop.
+    lanes, *core = rows.shape
+    return rows.reshape(lanes, math.prod(core)).T.reshape(*core, lanes)
 
 
 def in_each_lane(function: Callable[..., PyTree], lanes: int, *arguments: PyTree) -> PyTree:
@@ -134,7 +140,7 @@ def update_in_tiles(
 
 
 def _record_tile(record: Record, members: Int[Array, " lanes"]) -> Record:
-    return jax.tree.map(lambda leaf: jnp.moveaxis(_rows(leaf, members), 0, -1), record)
+    return jax.tree.map(lambda leaf: _lanes_last(_rows(leaf, members)), record)
 
 
 def _update_one_tile(
