@@ -97,6 +97,15 @@ def test_float32_does_not_depend_on_the_batch(float32):
     assert_allclose(alone.states[-1], [1.8399920, 1.6146242, 1.3689764], atol=1e-5)
 
 
+def test_a_few_members_that_never_settle_are_solved_in_their_places():
+    weights, flipping = np.full(20_001, 0.5), [0, 10_000, 10_001, 20_000]
+    weights[flipping] = -2, -3, -4, -5
+    orbit = je.periodic_orbit(neuron(weights), column(0.1))
+    states = np.asarray(orbit.states)[:, 0, 0]
+    assert_allclose(np.tanh(weights * states + 0.1), states, atol=1e-12)
+    assert list(np.flatnonzero(~orbit.settled)) == flipping
+
+
 def test_batch_axes_broadcast_and_agree_with_vmap():
     A, B, u = ensemble(2, 2, 3, gain=0.5)
     alphas, inputs = np.array([0.0, 0.4]), np.stack([u, 2 * u, -u])
