@@ -204,6 +204,12 @@ def test_a_bad_file_gets_one_line(text, words, command, tmp_path):
     assert_refused(command("analyze", path), path, *words)
 
 
+@pytest.mark.parametrize("rows", [["0.0", "0.5"], ["0", "0.5", "1"], ["0"], ["1", "0.5"]])
+def test_a_first_row_that_pandas_cannot_have_written_is_data(rows, tmp_path):
+    model = read_model(write(tmp_path, NEURON), write(tmp_path, "\n".join(rows), "u.csv"))
+    assert model.inputs.ravel().tolist() == [*map(float, rows)]
+
+
 @pytest.mark.parametrize(
     "text, word",
     [
@@ -214,6 +220,7 @@ def test_a_bad_file_gets_one_line(text, words, command, tmp_path):
         ('u\n""\n2\n', "line 2 holds ''"),
         ("0,5\n1,5\n", "1 column"),
         ("u\n", "empty"),
+        ("0\n0.5\n1e-05\n", "line 1 could be data, or the column numbers"),
     ],
 )
 def test_a_bad_table_of_inputs_is_named(text, word, command, tmp_path):

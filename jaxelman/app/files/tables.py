@@ -20,6 +20,11 @@ def read_table(text: str) -> list[list[float]]:
     data = {line: row for line, row in rows.items() if line > header}
     if not any(row[-1] for row in data.values()):  # each line ends with a delimiter
         data = {line: row[:-1] or row for line, row in data.items()}
+    if not header and _may_be_numbered_header(*data.values()):
+        raise ValueError(
+            f"line {first} could be data, or the column numbers that pandas writes; delete it if "
+            "it is a header, and otherwise write its 0 as 0.0"
+        )
     if header and not rows[header][0] and any(rows[header][1:]):  # the rows are labelled
         data = {line: row[1:] for line, row in data.items()}
     return [[_number(line, cell) for cell in row] for line, row in data.items()]
@@ -50,6 +55,13 @@ def _is_data(row: list[str]) -> bool:
     """Whether a row is past any title and header. One with a mistake must not pass for those."""
     is_pandas_header = len(row) > 1 and row == ["", *map(str, range(len(row) - 1))]
     return not is_pandas_header and any(is_number(x) or _FAULTY_VALUE.match(x) for x in row)
+
+
+def _may_be_numbered_header(*rows: list[str]) -> bool:
+    """Whether the only whole numbers are a first row that counts from 0."""
+    below = [cell for row in rows[1:] for cell in row]
+    is_float = (re.fullmatch(r"-?\d+(\.\d+|(\.\d+)?e[-+]\d+)", cell) for cell in below)
+    return bool(below) and rows[0] == [*map(str, range(len(rows[0])))] and all(is_float)
 
 
 def _number(line: int, cell: str) -> float:
