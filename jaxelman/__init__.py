@@ -2,5 +2,7 @@
 
 import lazy_loader
 
+__version__ = "0.1.0"
+
 # The public names are listed in __init__.pyi. Each loads on first use, as JAX is slow to import.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

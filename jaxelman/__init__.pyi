@@ -51,3 +51,5 @@ from .studies.sweeps.columns import SweepOptions as SweepOptions
 from .studies.sweeps.store import open_sweep as open_sweep
 from .studies.sweeps.sweep import sweep as sweep
 from .studies.sweeps.sweep import sweep_grid as sweep_grid
+
+__version__: str

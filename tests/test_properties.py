@@ -28,6 +28,18 @@ def test_batched_equals_looped(networks):
     assert_allclose(looped, simulated, atol=1e-9)
 
 
+def test_indexing_undoes_stacking(networks):
+    batch = stacked(networks)
+    assert eqx.tree_equal(jax.device_get([*batch]), jax.device_get(networks))
+    assert eqx.tree_equal(batch[np.arange(9) % 4 == 1], stacked(networks[1::4]))
+
+
+def test_a_vector_is_one_channel(networks):
+    orbit = je.periodic_orbit(networks[0], INPUTS[:, 0].tolist())
+    assert eqx.tree_equal(orbit, je.periodic_orbit(networks[0], INPUTS))
+    assert je.certify_orbit(networks[0], INPUTS[:, 0], orbit).exists
+
+
 def test_gradients_equal_finite_differences(networks):
     def loss(params):
         return (je.periodic_orbit(eqx.combine(params, rest), INPUTS).outputs ** 2).mean()

@@ -5,12 +5,12 @@ import io
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from .. import __version__
 from .examples import EXAMPLES, summary
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"jaxelman {metadata.version('jaxelman')}")
+        print(f"jaxelman {__version__}")
         raise typer.Exit
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .checks import is_concrete
 from .fields import Declaration, declarations
 
 _RANKS: dict[Any, tuple[int | None, ...]] = {}
@@ -125,6 +127,20 @@ class Batch:
 
 def take_members(tree: PyTree, shape: tuple[int, ...], index: Any) -> PyTree:
     """Index the batch axes `shape` that lead every array, as NumPy would."""
-    size = math.prod(shape)
-    members = np.arange(size).reshape(shape)[index]
-    return jax.tree.map(lambda leaf: leaf.reshape(size, *leaf.shape[len(shape) :])[members], tree)
+    return jax.tree.map(lambda leaf: _take(leaf, shape, shape, index), tree)
+
+
+def take_networks(networks: PyTree, index: Any) -> PyTree:
+    """Index the batch axes that a network's arrays broadcast to. Shared arrays stay shared."""
+    batch = Batch.of(networks=(networks, None))
+    if not batch.shape:
+        raise TypeError(f"this {type(networks).__name__} is one network, with no batch to index")
+    pairs = zip(batch.arrays, batch.shapes, strict=True)
+    arrays = [_take(array, own, batch.shape, index) if own else array for array, own in pairs]
+    return batch.unpack(arrays)["networks"]
+
+
+def _take(array: Array, own: tuple[int, ...], shape: tuple[int, ...], index: Any) -> Array:
+    xp, size = np if is_concrete(index) else jnp, math.prod(own)
+    rows = xp.broadcast_to(xp.arange(size).reshape(own), shape)[index]
+    return array.reshape(size, *array.shape[len(own) :])[rows]

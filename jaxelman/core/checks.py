@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 
 def is_concrete(tree: PyTree) -> bool:
@@ -50,6 +50,17 @@ def as_array(
     return array
 
 
+def as_sequence(
+    name: str, value: Any, shape: tuple[int | str, int | str], dtype: np.dtype
+) -> Float[Array, "*batch time channels"]:
+    """`as_array` for a row at each time. A vector is one channel, if there may be only one."""
+    array = _real_array(name, value)
+    if array.ndim == 1 and (shape[1] == 1 or isinstance(shape[1], str)):
+        with jax.ensure_compile_time_eval():
+            array = array[:, None]
+    return as_array(name, array, shape, dtype)
+
+
 def _real_array(name: str, value: Any) -> Array | np.ndarray:
     try:
         if not isinstance(value, jax.Array):
@@ -82,3 +93,13 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
     if count < minimum:
         raise ValueError(f"{name} is {count}, but it must be at least {minimum}")
     return count
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    """Check that an argument is one JAX random key, of the typed or the older kind."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_typed else dtype == np.uint32 and np.ndim(key) == 1):
+        found = f"has shape {shape}" if shape else f"is {key!r}"
+        raise TypeError(f"key {found}, but one key such as jax.random.key(0) was expected")
+    return key

@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..core.activations import Activations, ActivationsLike, as_activations
-from ..core.batches import Batch
-from ..core.checks import as_array, as_count, float_dtype, is_concrete, require
+from ..core.batches import Batch, take_networks
+from ..core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
 from ..core.fields import construct, member_field
 
 
@@ -57,6 +57,10 @@ class AbstractDelayedNetwork(eqx.Module):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return Batch.of(network=(self, None)).shape
+
+    def __getitem__(self, index: Any) -> Self:
+        """Pick networks from a batch, as NumPy indexes its axes."""
+        return take_networks(self, index)
 
     @property
     def allowed(self) -> Bool[Array | np.ndarray, "n Kn"] | None:
@@ -266,7 +270,7 @@ def _between(fields: tuple[int, ...]) -> Bool[np.ndarray, "n n"]:
 
 def _random_weights(size: int, key: PRNGKeyArray) -> Float[Array, "n n"]:
     """Normal with variance 1/n, which gives a spectral radius near 1."""
-    return jax.random.normal(key, (size, size)) / math.sqrt(size)
+    return jax.random.normal(as_key(key), (size, size)) / math.sqrt(size)
 
 
 def _as_square(W: Any, dtype: np.dtype) -> Float[Array, "*batch n n"]:

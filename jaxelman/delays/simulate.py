@@ -1,6 +1,7 @@
 """Simulate a delayed network."""
 
 import copy
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ..core.activations import as_activations
-from ..core.batches import Batch
+from ..core.batches import Batch, take_members
 from ..core.checks import as_array, as_count, float_dtype, is_concrete, require
 from ..core.results import Result, warn_of_failures
 from .control import Settings
@@ -27,7 +28,7 @@ _LEAST_CAPACITY, _MOST_CAPACITY = 8, 2**22
 
 
 class Run(eqx.Module):
-    """What `simulate` returns.
+    """What `simulate` returns. Index it to pick members of a batch.
 
     Attributes:
         ts: The output times.
@@ -44,6 +45,10 @@ class Run(eqx.Module):
     result: Result
     steps: Int[Array, "*batch"]
     past: Past | None
+
+    def __getitem__(self, index: Any) -> "Run":
+        own = take_members(dataclasses.replace(self, ts=None), self.success.shape, index)
+        return dataclasses.replace(own, ts=self.ts)
 
     def __repr__(self) -> str:
         if not (isinstance(self.ys, jax.Array | np.ndarray) and is_concrete(self)):

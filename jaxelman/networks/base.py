@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..core.batches import Batch
-from ..core.checks import as_array, float_dtype
+from ..core.batches import Batch, take_networks
+from ..core.checks import as_array, as_sequence, float_dtype
 from ..core.fields import Declaration, construct, declarations
 from ..core.threads import compiler_options, is_transformed
 from ..core.tiles import tile_of
@@ -66,6 +66,10 @@ class AbstractNetwork(eqx.Module):
     def batch_shape(self) -> tuple[int, ...]:
         return Batch.of(network=(self, None)).shape
 
+    def __getitem__(self, index: Any) -> Self:
+        """Pick networks from a batch, as NumPy indexes its axes."""
+        return take_networks(self, index)
+
     def __call__(
         self, inputs: Float[ArrayLike, "*batch time r"], state: PyTree | None = None
     ) -> tuple[PyTree, PyTree]:
@@ -107,7 +111,7 @@ class AbstractNetwork(eqx.Module):
 
     def as_inputs(self, inputs: Any, dtype: np.dtype) -> Float[Array, "*batch time r"]:
         """Check and convert a sequence of inputs."""
-        return as_array("inputs", inputs, ("time", self.in_size or "inputs"), dtype)
+        return as_sequence("inputs", inputs, ("time", self.in_size or "inputs"), dtype)
 
     def as_state(
         self, name: str, state: Any, dtype: np.dtype, axes: tuple[int, ...] = ()

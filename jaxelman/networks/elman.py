@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..core.activations import Activations, ActivationsLike, as_activations
-from ..core.checks import as_array, as_count, float_dtype
+from ..core.checks import as_array, as_count, as_key, float_dtype
 from ..core.fields import member_field
 from .base import AbstractNetwork, assemble
 from .firing import Circuit
@@ -230,7 +230,7 @@ def _random_weights(
     shapes = (n, n), (n, r), (m, n), (m, m)
     return [
         random_weight(part, *shape)
-        for part, shape in zip(jax.random.split(key, 4), shapes, strict=True)
+        for part, shape in zip(jax.random.split(as_key(key), 4), shapes, strict=True)
     ]
 
 

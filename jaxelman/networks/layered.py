@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..core.activations import ActivationsLike, as_activations
-from ..core.checks import as_array, as_count, float_dtype
+from ..core.checks import as_array, as_count, as_key, float_dtype
 from ..core.fields import member_field
 from .base import AbstractNetwork
 from .firing import Circuit, one_by_one
@@ -332,7 +332,7 @@ def _weights(
         if weight is None:
             if key is None:
                 raise ValueError(f"link {edge} has no weight, so a key is needed to draw one")
-            weight = random_weight(jax.random.fold_in(key, index), *shape)
+            weight = random_weight(jax.random.fold_in(as_key(key), index), *shape)
             if edge.delay and edge.source in alphas:
                 weight = leave_room(weight, alphas[edge.source])
         weights[tuple(edge)] = as_array(f"the weight of link {edge}", weight, shape, dtype)

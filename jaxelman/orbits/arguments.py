@@ -30,7 +30,7 @@ def as_network(network: Any) -> AbstractNetwork:
     if not (hasattr(network, "step") and hasattr(network, "rest_state")):
         raise TypeError(
             f"network is a {type(network).__name__}, but one with a step and a rest_state was "
-            "expected; wrap a function with from_step"
+            "expected; see from_step, from_cell and from_torch"
         )
     return from_step(jax.tree_util.Partial(type(network).step, network), network.rest_state)
 

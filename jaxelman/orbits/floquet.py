@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Complex, Float
 
-from ..core.batches import Batch
+from ..core.batches import Batch, take_members
 from ..core.checks import float_dtype, is_concrete
 from ..core.results import fill_failures
 from ..core.threads import run
@@ -23,7 +23,7 @@ from .system import flat_step
 
 
 class Spectrum(eqx.Module):
-    """How disturbances of an orbit grow or decay.
+    """How disturbances of an orbit grow or decay. Index it to pick members of a batch.
 
     Attributes:
         multipliers: The factors per period, largest first. They may overflow at long periods.
@@ -34,6 +34,9 @@ class Spectrum(eqx.Module):
     multipliers: Complex[Array, "*batch n"]
     exponents: Float[Array, "*batch n"]
     stable: Bool[Array, "*batch"]
+
+    def __getitem__(self, index: Any) -> "Spectrum":
+        return take_members(self, self.stable.shape, index)
 
     def __repr__(self) -> str:
         if not (isinstance(self.stable, jax.Array) and is_concrete(self)):

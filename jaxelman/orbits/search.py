@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ..core.batches import Batch
-from ..core.checks import as_array, as_count, float_dtype, is_concrete, require
+from ..core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
 from ..core.results import NumericalWarning
 from ..core.tiles import tile_of
 from ..networks.base import AbstractNetwork
@@ -115,7 +115,7 @@ def find_orbits(
     if radius is not None:
         radius = as_array("radius", radius, (size,) * np.ndim(radius), inputs.dtype)
         require("radius", radius, lambda radius: radius > 0, "positive")
-    start_key, draft_key = jax.random.split(jax.random.key(0) if key is None else key)
+    start_key, draft_key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
     states = _random_starts(network, inputs, count, start_key, radius)
     fates = follow(network, inputs, network.unflatten_state(states))
     labels = np.asarray(attractor_labels(fates))

@@ -77,8 +77,8 @@ def certify_orbit(
     """
     require_provable("certify_orbit", network)
     dtype = float_dtype(network, inputs)
-    inputs = as_host_array("inputs", inputs, ("period", network.in_size))
-    inputs = inputs.astype(dtype).astype(np.float64)  # as the network rounds them
+    inputs = network.as_inputs(inputs, dtype)  # as the network rounds them
+    inputs = as_host_array("inputs", inputs, ())
     size = len(network.rest_state)
     states = as_host_array("orbit", getattr(orbit, "states", orbit), ("N", size), finite=False)
     period = states.shape[-2]

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ..core.batches import Batch, take_members
-from ..core.checks import as_array, as_count, is_concrete, require
+from ..core.checks import as_array, as_count, as_key, is_concrete, require
 from ..core.results import NumericalWarning
 from ..networks.base import AbstractNetwork
 from ..orbits.orbit import Orbit
@@ -99,6 +99,7 @@ def design_input(
         max_steps: The default is 4,000 of Levenberg-Marquardt, or 8,000 of L-BFGS for a loss of
             your own or a large problem.
     """
+    key = as_key(key)
     problem, initial = as_problem(network, target, mask, loss, period, initial, bounds, power, band)
     dtype = problem.limits.low.dtype
     rtol = as_array("rtol", _DEFAULT_RTOL[dtype.itemsize] if rtol is None else rtol, (), dtype)

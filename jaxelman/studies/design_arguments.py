@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..core.checks import as_array, as_count, float_dtype, is_concrete, require
+from ..core.checks import as_array, as_count, as_sequence, float_dtype, is_concrete, require
 from ..networks.base import AbstractNetwork, flatten_state
 from ..orbits.arguments import as_network, state_size
 from .design_problem import Problem
 from .limits import Limits
-from .sensitivity import as_columns, output_size
+from .sensitivity import output_size
 
 # Levenberg-Marquardt needs far fewer steps, until its solve and its Jacobian outgrow these.
 _MAX_UNKNOWNS, _MAX_JACOBIAN_ENTRIES = 1024, 16_000_000
@@ -40,8 +40,7 @@ def as_problem(
     if initial is None:
         channels = network.in_size or _guess_channels(network, dtype)
     else:
-        initial = as_columns("initial", initial, dtype)
-        initial = as_array("initial", initial, ("N", network.in_size or "r"), dtype)
+        initial = as_sequence("initial", initial, ("N", network.in_size or "r"), dtype)
         channels = initial.shape[-1]
     weights, outputs = None, output_size(network, np.zeros(channels, dtype))  # pyright: ignore
     if target is not None:
@@ -57,7 +56,7 @@ def as_problem(
 def _as_target(target: Any, mask: Any, outputs: int, dtype: np.dtype) -> tuple[Array, Any]:
     """The target with NaN where it does not count, and the weight of each entry."""
     if mask is None:
-        target = as_array("target", as_columns("target", target, dtype), ("N", outputs), dtype)
+        target = as_sequence("target", target, ("N", outputs), dtype)
         return target, np.ones(target.shape[-2:], dtype)
     mask, xp = as_array("mask", mask, (), dtype), np if is_concrete((target, mask)) else jnp
     require("mask", mask, lambda mask: mask >= 0, "zero or more")

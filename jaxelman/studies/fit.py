@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..core import fields
-from ..core.checks import as_count, float_dtype, is_concrete
+from ..core.checks import as_count, as_key, float_dtype, is_concrete
 from ..core.progress import progress as progress_bar
 from ..networks.base import AbstractNetwork
 from ..networks.wrapped import from_step
@@ -103,7 +103,7 @@ def fit(
             Choosing the regularization adds shorter rounds.
         progress: True or False to insist on a progress bar, or on none.
     """
-    network = as_network(network)
+    network, key = as_network(network), as_key(key)
     if not is_concrete((network, inputs, outputs, state, key)):
         raise ValueError("fit got traced values; call it outside jit, vmap and grad")
     if network.batch_shape:

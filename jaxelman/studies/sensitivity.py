@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ..core.checks import as_array
+from ..core.checks import as_sequence
 from ..networks.base import AbstractNetwork, flatten_state
 
 Vector = Float[Array, " _"]
@@ -33,21 +33,14 @@ def as_records(
     network: AbstractNetwork, inputs: Any, outputs: Any, dtype: np.dtype
 ) -> tuple[Float[Array, "... time r"], Float[Array, "... time m"]]:
     """Check measured sequences against a network and each other. A vector is one channel."""
-    inputs = network.as_inputs(as_columns("inputs", inputs, dtype), dtype)
-    outputs = as_columns("outputs", outputs, dtype)
-    outputs = as_array("outputs", outputs, ("time", output_size(network, inputs)), dtype)
+    inputs = network.as_inputs(inputs, dtype)
+    outputs = as_sequence("outputs", outputs, ("time", output_size(network, inputs)), dtype)
     if inputs.shape[-2] != outputs.shape[-2]:
         raise ValueError(
             f"inputs has {inputs.shape[-2]} rows and outputs has {outputs.shape[-2]}, but the same "
             "length was expected"
         )
     return inputs, outputs
-
-
-def as_columns(name: str, value: Any, dtype: np.dtype) -> Array:
-    """Convert an argument to an array, and a vector to one column."""
-    array = as_array(name, value, (), dtype)
-    return array[:, None] if array.ndim == 1 else array
 
 
 def output_size(network: AbstractNetwork, inputs: Float[Array, "... r"]) -> int:

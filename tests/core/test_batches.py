@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxelman.core.batches import Batch
+from jaxelman.core.batches import Batch, take_networks
 from jaxelman.core.fields import member_field
 
 
@@ -38,6 +38,21 @@ def test_members_broadcast_as_in_numpy(weights, vectors):
 def test_axes_that_do_not_broadcast_are_named():
     with pytest.raises(ValueError, match=r"model.weight has \(4,\), x has \(5,\)"):
         batch_of((4,), (5,))
+
+
+def test_networks_are_picked_along_their_broadcast_axes():
+    class Pair(eqx.Module):
+        shared: np.ndarray = member_field(1)
+        row: np.ndarray = member_field(1)
+        column: np.ndarray = member_field(0)
+
+    pairs = Pair(np.ones(2), np.arange(6).reshape(3, 1, 2), np.arange(4))
+    traced = jax.jit(take_networks)(pairs, (2, 1))
+    for one in take_networks(pairs, (-1, 1)), traced:
+        assert [leaf.tolist() for leaf in jax.tree.leaves(one)] == [[1, 1], [4, 5], 1]
+    assert take_networks(pairs, np.s_[:2, 3]).column.tolist() == [3, 3]
+    with pytest.raises(TypeError, match="one network"):
+        take_networks(traced, 0)
 
 
 def test_only_arrays_are_leaves():

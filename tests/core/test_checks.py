@@ -3,7 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxelman.core.checks import as_array, as_count, float_dtype, is_concrete, require
+from jaxelman.core.checks import (
+    as_array,
+    as_count,
+    as_key,
+    as_sequence,
+    float_dtype,
+    is_concrete,
+    require,
+)
 
 DOUBLE, SINGLE = np.dtype("float64"), np.dtype("float32")
 
@@ -77,3 +85,19 @@ def test_counts_are_whole_and_large_enough():
         as_count("n", 0)
     with pytest.raises(TypeError, match="n is 2.0"):
         as_count("n", 2.0)
+
+
+def test_a_vector_is_a_sequence_only_of_one_channel():
+    assert as_sequence("u", [1, 2, 3], ("time", 1), DOUBLE).tolist() == [[1], [2], [3]]
+    with pytest.raises(ValueError, match=r"u has shape \(3,\), but \(..., time, 3\)"):
+        as_sequence("u", [1, 2, 3], ("time", 3), DOUBLE)
+
+
+def test_a_key_is_one_key_of_either_kind():
+    for key in jax.random.key(0), jax.random.PRNGKey(0):
+        assert as_key(key) is key
+        with pytest.raises(TypeError, match="key has shape"):
+            as_key(jax.random.split(key, 3))
+    for seed in 0, None, np.random.default_rng(0):
+        with pytest.raises(TypeError, match=r"such as jax.random.key\(0\)"):
+            as_key(seed)

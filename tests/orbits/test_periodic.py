@@ -136,7 +136,7 @@ def test_a_traced_nan_is_a_result_code():
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        ({"inputs": [1.0, 2.0]}, "inputs has shape"),
+        ({"inputs": [[1.0, 2.0]]}, "inputs has shape"),
         ({"inputs": [[np.nan]]}, r"inputs\[0, 0\] is nan"),
         ({"guess": [0.0, 0.0]}, "guess has shape"),
         ({"cycle": [[0.0], [0.0]]}, "cycle has shape"),

@@ -15,6 +15,10 @@ def logistic(rate):
     return je.from_step(lambda x, u: (rate * x * (1 - x), x), jnp.full(1, 0.3)), column(0)
 
 
+def leaky(alpha):
+    return je.Elman.from_weights([[0.5]], [[1.0]], alpha=alpha), [[1.0]]
+
+
 def test_the_logistic_map_has_its_known_regimes():
     rates = [2.5, 2.99, 3.2, 3.5, 3.84, 3.9, 4.5]
     table = je.sweep_grid(logistic, {"rate": rates}, samples=4, measure=lambda *given: given[2][0])
@@ -125,6 +129,9 @@ def test_delayed_networks_show_where_each_history_ends():
         (lambda: je.sweep_grid(logistic, dict.fromkeys("abcd", range(999))), "members"),
         (lambda: je.sweep_grid(lambda w: neuron(1), {"w": [1]}), r"\(network, inputs\)"),
         (lambda: je.sweep_grid(lambda w: (neuron([1, 2]), [[w]]), {"w": [1]}), "one member"),
+        (lambda: je.sweep_grid(leaky, {"alpha": [0, 1]}), "takes alpha from 0 to 1"),
+        (lambda: je.sweep_grid(leaky, {"alpha": [0.5, -0.5]}), "takes alpha from -0.5 to 0.5"),
+        (lambda: je.sweep_grid(lambda seed: np.random.default_rng(seed), {"seed": [1]}), "traced"),
         (lambda: je.sweep(neuron([1, 2]), [[0]], coords={"w": [1]}), "coords has axes"),
         (lambda: je.sweep([neuron(1), neuron([1, 2])], [[0]]), r"networks\[1\]"),
         (lambda: je.sweep(neuron(1), [[0]], starts=-1), "starts is -1"),

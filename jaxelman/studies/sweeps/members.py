@@ -6,15 +6,17 @@ import hashlib
 import math
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import ne
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, PyTree
 
 from ...core.batches import Batch
 from ...core.checks import as_array, float_dtype
+from ...core.fields import trainable
 from ...core.tiles import own_bytes
 from ...delays.networks import AbstractDelayedNetwork
 from ...orbits.arguments import as_network
@@ -22,6 +24,10 @@ from .columns import SweepOptions, essence
 
 MAX_MEMBERS = 2**31 - 1
 _EMBEDDED_BYTES = "jax_embedded_constants_max_bytes"
+_TRACING_NOTE = (
+    "sweep_grid calls build with a traced number for each name in the grid. Draw with jax.random, "
+    "index jax.numpy arrays, and loop outside the sweep over whatever changes a shape."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,7 +58,11 @@ class Members:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(built))
 
     def make(self, arrays: Sequence) -> tuple[Any, Any]:
-        built = self.build(**self.batch.unpack(list(arrays)))
+        try:
+            built = self.build(**self.batch.unpack(list(arrays)))
+        except TypeError as error:
+            error.add_note(_TRACING_NOTE)
+            raise
         if not (isinstance(built, tuple | list) and len(built) == 2):
             found = type(built).__name__
             raise TypeError(f"build returned a {found}, but (network, inputs) was expected")
@@ -171,7 +181,27 @@ def grid_members(build: Callable[..., Any], grid: Mapping[str, Sequence | ArrayL
     _require_count(tuple(map(len, coords.values())))
     axes = np.meshgrid(*map(_as_numbers, coords, coords.values()), indexing="ij", sparse=True)
     batch = Batch.of(**{name: (axis, 0) for name, axis in zip(coords, axes, strict=True)})
-    return Members(batch, build, coords)
+    members = Members(batch, build, coords)
+    _require_factors(members)
+    return members
+
+
+def _require_factors(members: Members) -> None:
+    """Raise if the grid drives a context factor out of range, where it would just be clipped."""
+
+    def factors(*point: ArrayLike) -> PyTree:
+        network = members.make(point)[0]
+        changeable = jax.tree.map(ne, trainable(network), trainable(network, alpha=True))
+        return eqx.filter(network, changeable)
+
+    corners = [np.array([axis.min(), axis.max()]) for axis in members.batch.arrays]
+    for path, ends in jax.tree.leaves_with_path(jax.vmap(factors, axis_size=2)(*corners)):
+        least, most = np.min(np.asarray(ends)), np.max(np.asarray(ends))
+        if least < most and (least < 0 or most >= 1):
+            raise ValueError(
+                f"the grid takes {jax.tree_util.keystr(path)[1:]} from {least:g} to {most:g}, but "
+                "it must stay in [0, 1)"
+            )
 
 
 def _as_numbers(name: str, values: np.ndarray) -> np.ndarray:

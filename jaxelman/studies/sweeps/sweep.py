@@ -9,7 +9,7 @@ import xarray as xr
 from jaxtyping import ArrayLike
 
 from ...core.checks import as_count
-from ...core.progress import progress
+from ...core.progress import progress as progress_bar
 from .chunks import Block, Blocks, Program, default_chunk_size
 from .columns import SweepOptions
 from .members import Members, batch_members, grid_members
@@ -24,7 +24,7 @@ def sweep(
     *,
     coords: Mapping[str, Sequence | ArrayLike] | None = None,
     chunk_size: int | None = None,
-    show_progress: bool | None = None,
+    progress: bool | None = None,
     **options: Any,
 ) -> xr.Dataset:
     """Find what each network of a batch does from rest, on all devices.
@@ -37,7 +37,7 @@ def sweep(
             resumes from it.
         coords: A name and values for each batch axis, in order.
         chunk_size: The most members in one chunk.
-        show_progress: By default a bar is shown on a terminal or in a notebook.
+        progress: By default a bar is shown on a terminal or in a notebook.
         **options: The fields of `SweepOptions`, such as `contraction=True` or `starts=16`.
 
     Returns:
@@ -54,7 +54,7 @@ def sweep(
         With it come `end`, the last state, and each neuron's `output_amplitude` before it.
     """
     members = batch_members(networks, inputs, coords)
-    return _tabulate(members, SweepOptions(**options), store, chunk_size, show_progress)
+    return _tabulate(members, SweepOptions(**options), store, chunk_size, progress)
 
 
 def sweep_grid(
@@ -63,7 +63,7 @@ def sweep_grid(
     store: str | os.PathLike | None = None,
     *,
     chunk_size: int | None = None,
-    show_progress: bool | None = None,
+    progress: bool | None = None,
     **options: Any,
 ) -> xr.Dataset:
     """`sweep` over every combination of some parameters, building the members chunk by chunk.
@@ -74,11 +74,11 @@ def sweep_grid(
         grid: The values of each parameter. They become the table's coordinates.
         store: As in `sweep`.
         chunk_size: As in `sweep`.
-        show_progress: As in `sweep`.
+        progress: As in `sweep`.
         **options: As in `sweep`.
     """
     members = grid_members(build, grid)
-    return _tabulate(members, SweepOptions(**options), store, chunk_size, show_progress)
+    return _tabulate(members, SweepOptions(**options), store, chunk_size, progress)
 
 
 def _tabulate(
@@ -86,7 +86,7 @@ def _tabulate(
     options: SweepOptions,
     path: str | os.PathLike | None,
     chunk_size: int | None,
-    show_progress: bool | None,
+    progress: bool | None,
 ) -> xr.Dataset:
     most = default_chunk_size(members) if chunk_size is None else as_count("chunk_size", chunk_size)
     blocks = Blocks.within(members.shape, most)
@@ -108,7 +108,7 @@ def _tabulate(
             store.write(block, columns)
 
     total = math.prod(members.shape)
-    with progress("sweep", total, show_progress) as advance:
+    with progress_bar("sweep", total, progress) as advance:
         advance(total - sum(block.count for block in waiting))
         for block in program.run(members, waiting, keep):
             advance(block.count)
