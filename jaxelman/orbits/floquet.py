@@ -57,7 +57,7 @@ def floquet(
     *,
     fill: ArrayLike = np.nan,
 ) -> Spectrum:
-    """The Floquet multipliers and exponents of an orbit, each to high relative accuracy.
+    """The Floquet multipliers and exponents of an orbit, small ones as well as large.
 
     First derivatives reach the network and the inputs, directly and through the orbit. Those of a
     multiplier over 1e8 times smaller than the largest (3e3 in float32) are NaN.

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import mpmath
 import numpy as np
@@ -31,6 +33,19 @@ def test_a_batch_equals_high_precision_eigenvalues():
             expected.append(sorted((float(mpmath.log(abs(z))) / 40 for z in values), reverse=True))
     assert_allclose(je.floquet(network, u, orbit).exponents, expected, atol=1e-9)
     assert_allclose(je.leading_exponent(network, u, orbit), np.array(expected)[:, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize("n, period", [(128, 64), (256, 8)])
+def test_a_large_network_keeps_its_smallest_multipliers(n, period):
+    (A,), (B,), u = ensemble(n, period, 1, gain=0.7)
+    network = je.Elman.from_weights(A, B)
+    orbit = je.periodic_orbit(network, u)
+    factors = jacobians(A, B, u, 0, np.asarray(orbit.states))
+    exponents = je.floquet(network, u, orbit).exponents
+    assert_allclose(exponents.sum(), np.linalg.slogdet(factors)[1].mean(), rtol=0, atol=1e-8)
+    # The smallest multipliers are the largest of the inverse.
+    inverse = np.linalg.eigvals(functools.reduce(np.matmul, np.linalg.inv(factors)))
+    assert_allclose(exponents[-1], -np.log(abs(inverse).max()) / period, rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("repeats", [1, 2])
