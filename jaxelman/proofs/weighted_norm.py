@@ -8,6 +8,7 @@ parts, as free inputs. If one weighting D of the state and the neurons gives
 then, since |w| <= radius |z| for each neuron, every step shrinks |D s| by q.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -68,8 +69,17 @@ def search_weights(loop: Any, states: int, xp: Any) -> tuple[Any, Any]:
     carry = zeros, zeros, zeros[0]
     for squarings, steps in _STAGES if len(loop) <= _LARGE else _STAGES[:2]:
         carry = _repeat(lambda carry, k=squarings: improve(carry, k), steps, carry, xp)
-    factor, shrink = _least_factor(weighted(carry[0]), states, tiny, xp)
-    return factor, xp.exp(carry[0]) * xp.where(is_state, 1, shrink)
+    candidates = [carry[0]]
+    if len(loop) > _LARGE:
+        # The cheap stages misjudge the neurons' weights as a whole, and may lose to equal weights.
+        candidates = [
+            logs + _neuron_shift(weighted(logs), states, tiny, xp) * ~is_state
+            for logs in (carry[0], zeros)
+        ]
+    found = [_least_factor(weighted(logs), states, tiny, xp) for logs in candidates]
+    factors, shrinks = map(xp.stack, zip(*found, strict=True))
+    best = xp.argmin(factors)
+    return factors[best], xp.exp(xp.stack(candidates)[best]) * xp.where(is_state, 1, shrinks[best])
 
 
 def prove_metric(feedback: Feedback, slopes: Interval) -> Metric:
@@ -131,12 +141,20 @@ def _singular_shares(
     return matrix @ (focus / (xp.trace(focus) + tiny)) * matrix, 2**squarings + 1
 
 
+def _squared_norm(rows: Any, tiny: float, xp: Any) -> Any:
+    return xp.linalg.eigvalsh(rows @ rows.T)[-1] + tiny
+
+
+def _neuron_shift(matrix: Any, states: int, tiny: float, xp: Any) -> Any:
+    """The logarithm of a factor on all neurons' weights, at which q is at most |F| + |G| |H|."""
+    blocks = matrix[:states, :states], matrix[:states, states:], matrix[states:, :states]
+    F, G, H = (xp.sqrt(_squared_norm(block, tiny, xp)) for block in blocks)
+    return xp.log(G / H / (F + G * H)) / 2
+
+
 def _least_factor(matrix: Any, states: int, tiny: float, xp: Any) -> tuple[Any, Any]:
     """The least q for these weights, and how far the neurons' weights had to shrink to have one."""
-
-    def squared_norm(rows: Any) -> Any:
-        return xp.linalg.eigvalsh(rows @ rows.T)[-1] + tiny
-
+    squared_norm = functools.partial(_squared_norm, tiny=tiny, xp=xp)
     is_state = np.arange(len(matrix)) < states
     shrink = 1 / xp.sqrt(xp.maximum(squared_norm(matrix[states:]) / 0.999, 1))
     scale = xp.where(is_state, 1, shrink)

@@ -75,3 +75,13 @@ def test_a_users_activation_under_jit_in_float32(float32):
 def test_an_activation_without_bounds_is_refused():
     with pytest.raises(ValueError, match="no known bounds"):
         je.contraction(neuron(0.5, activation=jnp.sin))
+
+
+@pytest.mark.parametrize("alpha", [0.0, 0.5])
+def test_a_large_reservoir_does_as_well_as_its_spectral_norm(alpha):
+    A = np.random.default_rng(0).normal(size=(260, 260))
+    A *= 0.99 * (1 - alpha) / np.linalg.norm(A, 2)
+    network = je.Elman.from_weights(A, np.ones((260, 1)), alpha=alpha)
+    proof = je.certify(network)
+    assert proof.unique and proof.contraction <= alpha + 0.99 * (1 - alpha) + 1e-8
+    assert proof.contraction >= abs(np.linalg.eigvals(alpha * np.eye(260) + A)).max()
