@@ -6,6 +6,7 @@ its own, linear in the tangents, which runs the forward-mode loop unless JAX tra
 
 import functools
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -47,13 +48,18 @@ def _(mode: Mode, primals: tuple[Batch], tangents: Any) -> tuple[Outcome, Outcom
     else:
         sizes = capacities(mode)[:2]
     points, structure = jax.tree.flatten((*primals, outcome.code, outcome.capacity))
-    inputs = [tangent for tangent, moves in zip(tangents, moving, strict=True) if moves]
-    derivative = _Derivative(mode, sizes, structure, (*moving, False, False))
+    inputs = compress(tangents, moving)
+    types = tuple(_type_of(leaf) for leaf in jax.tree.leaves(outcome) if eqx.is_inexact_array(leaf))
+    derivative = _Derivative(mode, sizes, structure, (*moving, False, False), types)
     outputs = iter(_linear.bind(*points, *inputs, linear_map=derivative, transposed=False))
     return outcome, jax.tree.map(
         lambda leaf: next(outputs) if eqx.is_inexact_array(leaf) else zero_from_primal(leaf, True),
         outcome,
     )
+
+
+def _type_of(array: Any) -> ShapedArray:
+    return ShapedArray(array.shape, array.dtype)
 
 
 class _Derivative(NamedTuple):
@@ -63,15 +69,20 @@ class _Derivative(NamedTuple):
     sizes: tuple[int, ...]
     structure: Any
     moving: tuple[bool, ...]
+    output_types: tuple[ShapedArray, ...]
 
     @property
     def point_count(self) -> int:
         return len(self.moving)
 
+    def result_types(self, transposed: bool, points: Sequence) -> Sequence[ShapedArray]:
+        """Tracing `apply` would tell them too, but takes seconds for a mode that is never run."""
+        return [*map(_type_of, compress(points, self.moving))] if transposed else self.output_types
+
     def apply(self, transposed: bool, points: Sequence[Array], vectors: Sequence[Array]) -> list:
         *_, code, needed = self.structure.unflatten(points)
         active = code == Reason.success
-        moving = [point for point, moves in zip(points, self.moving, strict=True) if moves]
+        moving = list(compress(points, self.moving))
 
         def outputs(capacity: int, *moved: Array) -> list[Array]:
             supply = iter(moved)
@@ -100,10 +111,17 @@ class _Mapped(NamedTuple):
 
     inner: Any
     mapped: tuple[bool, ...]
+    size: int
 
     @property
     def point_count(self) -> int:
         return len(self.mapped)
+
+    def result_types(self, transposed: bool, points: Sequence) -> Sequence[ShapedArray]:
+        pairs = zip(points, self.mapped, strict=True)
+        rows = [ShapedArray(point.shape[mapped:], point.dtype) for point, mapped in pairs]
+        types = self.inner.result_types(transposed, rows)
+        return [ShapedArray((self.size, *row.shape), row.dtype) for row in types]
 
     def apply(self, transposed: bool, points: Sequence[Array], vectors: Sequence[Array]) -> list:
         axes = [0 if mapped else None for mapped in self.mapped]
@@ -118,10 +136,8 @@ def _apply(*arguments: Array, linear_map: Any, transposed: bool) -> list[Array]:
     return linear_map.apply(transposed, arguments[:count], arguments[count:])
 
 
-def _shapes(*avals: Any, **parameters: Any) -> list:
-    like = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
-    results = _apply.eval_shape(*like, **parameters)
-    return [ShapedArray(result.shape, result.dtype) for result in results]
+def _shapes(*avals: Any, linear_map: Any, transposed: bool) -> list:
+    return list(linear_map.result_types(transposed, avals[: linear_map.point_count]))
 
 
 def _transpose(cotangents: list, *arguments: Any, linear_map: Any, transposed: bool) -> list:
@@ -143,7 +159,7 @@ def _batch(
         array if index < count and axis is None else batching.bdim_at_front(array, axis, size)
         for index, (array, axis) in enumerate(zip(arguments, axes, strict=True))
     ]
-    mapped = _Mapped(linear_map, tuple(axis is not None for axis in axes[:count]))
+    mapped = _Mapped(linear_map, tuple(axis is not None for axis in axes[:count]), size)
     results = _linear.bind(*arguments, linear_map=mapped, transposed=transposed)
     return results, [0] * len(results)
 
