@@ -99,11 +99,22 @@ def begin(
     return Search(Point(x, jnp.inf * one, zeros, curvature, notes), method, jnp.int32(0))
 
 
-def advance(objective: Objective, search: Search, rtol: float = 0.0, atol: float = 0.0) -> Search:
-    """Try one more point. A gain below `atol + rtol * abs(loss)` does not count as progress."""
+def advance(
+    objective: Objective,
+    search: Search,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    longest: Float[Array, ""] | None = None,
+) -> Search:
+    """Try one more point, at most `longest` away in any entry.
+
+    A gain below `atol + rtol * abs(loss)` does not count as progress.
+    """
     point, method, idle = search
     with jax.default_matmul_precision("highest"):
         step = method.propose(point)
+        if longest is not None:
+            step /= jnp.maximum(abs(step).max() / longest, 1)
         usable = jnp.isfinite(step).all()
         trial = objective(point.x + jnp.where(usable, step, 0), point.notes)
         finite = jnp.isfinite(trial.loss) & jnp.isfinite(trial.gradient).all()

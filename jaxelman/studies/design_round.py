@@ -3,6 +3,7 @@
 The limits enter as an augmented Lagrangian, whose multipliers stay fixed within the round.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -60,7 +61,10 @@ def descend(
     """Step until the active restarts converge, or one of them is well below `goal`."""
 
     def step(start: Start, search: Search) -> Search:
-        return advance(lambda *at: _penalised(problem, start, *at), search, rtol=_LEAST_GAIN)
+        # A long step can lower the loss and land in saturation, where no gradient leads back.
+        longest = 1 + abs(search.point.x).max() if problem.second_order else None
+        objective = functools.partial(_penalised, problem, start)
+        return advance(objective, search, rtol=_LEAST_GAIN, longest=longest)
 
     def unfinished(carry: tuple[Search, Array]) -> Array:
         searches, steps = carry

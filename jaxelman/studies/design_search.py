@@ -194,6 +194,7 @@ def _conclude(
         hops = jnp.where(best.beats(record, 0.5), _HOPS, hops - spent)
         # A restart that trails, and gains little, is better spent on a hop from the leader.
         slow = ~restarts.verdict.beats(before.verdict, 0.5) & best.beats(restarts.verdict)
+        slow &= jnp.isinf(restarts.radius)  # one that takes short moves cannot gain fast
         stuck, far = restarts.stuck | slow, ~restarts.verdict.beats(best, _DETOUR)
         restarts = jax.vmap(choose, (0, None, 0))(stuck & far, leader, restarts)
         restarts = restarts._replace(stuck=stuck)

@@ -133,7 +133,15 @@ def test_the_branch_that_rest_leads_to_is_the_one_returned():
     design = je.design_input(neuron(2.0), target, key=KEY)
     reached = steady(neuron(2.0), design.inputs)
     assert design.stable and design.loss == pytest.approx(np.mean((reached - target) ** 2))
-    assert np.all(reached > 0.9)
+    # Constant inputs come no nearer than the upper fixed point of no input, 0.9575.
+    assert design.loss < 8e-4 and abs(design.inputs).max() < 2
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_inputs_may_have_any_scale(unit):
+    design = je.design_input(je.Elman.from_weights([[0.5]], [[1 / unit]]), 0.7 * WAVE, key=KEY)
+    exact = np.arctanh(0.7 * WAVE) - 0.35 * np.roll(WAVE, 1, 0)
+    np.testing.assert_allclose(design.inputs / unit, exact, atol=1e-9)
 
 
 def test_no_stable_orbit_is_said():
