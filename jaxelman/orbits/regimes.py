@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import functools
 import math
+from operator import and_
 from typing import Any, NamedTuple
 
 import jax
@@ -98,13 +99,17 @@ def first_verdict(verdicts: list[tuple[Any, Regime]]) -> Int[Array, "*batch"]:
     return jnp.select(conditions, regimes, Regime.unresolved).astype(jnp.int8)
 
 
+@jax.jit
 def attractor_labels(fate: Fate) -> Int[Array, " starts"]:
     """For each run of one network, the first run that ends on the same attractor, or -1."""
     low, high = fate.outline[:, 0], fate.outline[:, 1]
     rounding = jnp.finfo(low.dtype).eps ** 0.4 * (abs(fate.outline).max((1, 2)) + 1e-3)
-    equal = abs(fate.outline[:, None] - fate.outline).max((2, 3)) <= rounding
+    # One entry at a time, so that no array is larger than the table of pairs.
+    entries = fate.outline.reshape(len(low), -1).T
+    equal = functools.reduce(and_, (abs(entry[:, None] - entry) <= rounding for entry in entries))
     # A stretch of chaos shows only part of its attractor, so any overlap must do.
-    overlap = ((low[:, None] <= high) & (low <= high[:, None])).all(-1)
+    below = functools.reduce(and_, map(jnp.less_equal, low.T[..., None], high.T))
+    overlap = below & below.T
     same = (fate.multiple[:, None] == fate.multiple) & jnp.where(fate.multiple > 0, equal, overlap)
     # A run may rest on an unstable orbit, if it starts there.
     repelled = (fate.multiple > 0) & (fate.exponent > 0)
