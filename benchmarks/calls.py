@@ -103,6 +103,12 @@ CASES = {
     "periodic_orbit": ("networks", MANY, True, lambda k: (je.periodic_orbit, elman(k), wave())),
     "its gradient": ("networks", MANY, True, lambda k: (orbit_gradient, elman(k), wave())),
     "floquet": ("networks", FEW, True, lambda k: with_orbit(je.floquet, elman(k), wave())),
+    "floquet, one network": (
+        "neurons",
+        (5, 50, 500),
+        True,
+        lambda k: with_orbit(je.floquet, elman(n=k), wave()),
+    ),
     "leading_exponent": (
         "networks",
         FEW,
@@ -146,22 +152,22 @@ CASES = {
         False,
         lambda k: (je.characteristic_roots, delayed(k), np.zeros(k)),
     ),
-    "design_input": ("steps", (4, 20, 200), False, designing),
+    "design_input": ("steps", (4, 20, 200), True, designing),
     "fit": ("steps", (50, 300, 3000), False, partial(learning, partial(je.fit, key=KEY))),
-    "estimate_state": ("steps", (5, 50, 500), False, partial(learning, je.estimate_state)),
+    "estimate_state": ("steps", (5, 50, 500), True, partial(learning, je.estimate_state)),
     "memorize": (
         "neurons a field",
         (8, 50, 500),
-        False,
+        True,
         lambda k: (je.memorize, [np.sign(normal(3, k + i)) for i in range(3)]),
     ),
-    "recall": ("cues", (1, 12, 120), False, recalling),
+    "recall": ("cues", (1, 40, 400), True, recalling),
     "save and load": ("neurons", (4, 100, 1000), False, lambda k: (round_trip, elman(n=k))),
     "from_torch": ("neurons", (4, 100, 1000), False, importing),
 }
 
 
-def timed(case, scale, transform=lambda function: function):
+def timed(case, scale, transform):
     """The first call in seconds, and a warm one in milliseconds."""
     function, *arguments = case(scale)
     call = partial(transform(function), *arguments)
@@ -171,19 +177,25 @@ def timed(case, scale, transform=lambda function: function):
 
 def calls(names):
     print_header(
-        "Calls: the first in seconds, the others in milliseconds",
-        *("Call", "Small, large, larger", "First", "Small", "Large", "Larger"),
-        *("Large, float32", "Large, in jit"),
+        "Calls: the first in seconds, warm ones in milliseconds",
+        *("Call", "Small, large, larger", "How", "First", "float64", "float32"),
     )
     for name in names:
         quantity, scales, traceable, case = CASES[name]
-        with jax.enable_x64(True):
-            (first, small), *larger = (timed(case, scale) for scale in scales)
-            jitted = timed(case, scales[1], jax.jit)[1] if traceable else ""
-        print_row(
-            *(f"`{name}`", f"{', '.join(map(str, scales))} {quantity}", first, small),
-            *(*(warm for _, warm in larger), timed(case, scales[1])[1], jitted),
-        )
+        label = f"`{name}`", f"{', '.join(map(str, scales))} {quantity}"
+        print_row(*label, "eager", *in_both_precisions(case, scales, lambda function: function))
+        if traceable:
+            jax.clear_caches()
+            print_row("", "", "jit", *in_both_precisions(case, scales, jax.jit))
+
+
+def in_both_precisions(case, scales, transform):
+    """The first call, and a cell of warm times for each precision."""
+    with jax.enable_x64(True):
+        double = [timed(case, scale, transform) for scale in scales]
+    single = [timed(case, scale, transform) for scale in scales]
+    cells = (", ".join(f"{float(f'{warm:.2g}'):g}" for _, warm in row) for row in (double, single))
+    return float(f"{double[0][0]:.2g}"), *cells
 
 
 def commands():
