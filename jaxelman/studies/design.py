@@ -75,6 +75,7 @@ def design_input(
     restarts: int = 4,
     rtol: ArrayLike | None = None,
     max_steps: int | None = None,
+    progress: bool | None = None,
 ) -> Design:
     """Find the periodic input whose steady response matches `target`, or minimises `loss`.
 
@@ -98,6 +99,7 @@ def design_input(
             target's. The default is 1e-10, or 2e-6 in float32.
         max_steps: The default is 4,000 of Levenberg-Marquardt, or 8,000 of L-BFGS for a loss of
             your own or a large problem.
+        progress: True or False to insist on a progress bar, or on none. A batch shows none.
     """
     key = as_key(key)
     problem, initial = as_problem(network, target, mask, loss, period, initial, bounds, power, band)
@@ -109,7 +111,7 @@ def design_input(
     steps, restarts = np.int32(as_count("max_steps", max_steps)), as_count("restarts", restarts)
     batch = Batch.of(problem=(problem, None), initial=(initial, 2), rtol=(rtol, 0))
     with warnings.catch_warnings(action="ignore", category=NumericalWarning):
-        design = (_solve_batch if batch.shape else solve)(batch, steps, key, restarts)
+        design = (_solve_batch if batch.shape else solve)(batch, steps, key, restarts, progress)
     if is_concrete(design.stable) and (failed := np.sum(~np.asarray(design.stable))):
         warnings.warn(
             f"design_input: for {failed} of {design.stable.size}, no input was found whose orbit "
@@ -120,15 +122,17 @@ def design_input(
     return design
 
 
-def solve(batch: Batch, max_steps: Any, key: PRNGKeyArray, restarts: int) -> Design:
+def solve(
+    batch: Batch, max_steps: Any, key: PRNGKeyArray, restarts: int, show: bool | None = None
+) -> Design:
     """Solve each member of a batch of `problem`, `initial` and `rtol`."""
 
     def member(problem: Problem, initial: Array | None, rtol: Array) -> Design:
-        standing = search(problem, initial, Budget(rtol, max_steps), key, restarts)
+        standing = search(problem, initial, Budget(rtol, max_steps), key, restarts, show)
         inputs, orbit, exponent, loss, usable = standing.leader.verdict
         return Design(inputs, orbit, loss, usable, exponent, problem.target, standing.steps)
 
     return batch.map(member)
 
 
-_solve_batch = jax.jit(solve, static_argnames="restarts")
+_solve_batch = jax.jit(solve, static_argnames=("restarts", "show"))

@@ -81,7 +81,12 @@ class Budget(NamedTuple):
 
 
 def search(
-    problem: Problem, initial: Inputs | None, budget: Budget, key: PRNGKeyArray, restarts: int
+    problem: Problem,
+    initial: Inputs | None,
+    budget: Budget,
+    key: PRNGKeyArray,
+    restarts: int,
+    show: bool | None,
 ) -> Standing:
     """Play rounds until the search is over."""
 
@@ -97,7 +102,7 @@ def search(
     if is_transformed():
         return jax.lax.while_loop(lambda standing: ~standing.over, play, standing)
     # Called from here, the orbit solver is compiled once for all losses and limits.
-    with progress("Designing", None) as report:
+    with progress("Designing", None, show) as report:
         while not standing.over:
             standing = play(standing)
             loss = float(standing.leader.verdict.loss)

@@ -44,9 +44,10 @@ def test_a_planted_response_is_recovered(case):
     assert "stable and reached from rest" in repr(design)
 
 
-def test_the_input_of_a_neuron_is_its_inverse():
+def test_the_input_of_a_neuron_is_its_inverse(capsys):
     target = 0.7 * WAVE
-    design = je.design_input(neuron(0.5), target[:, 0], key=KEY)
+    design = je.design_input(neuron(0.5), target[:, 0], key=KEY, progress=True)
+    assert "Designing" in capsys.readouterr().err
     exact = np.arctanh(target) - 0.5 * np.roll(target, 1, 0)
     np.testing.assert_allclose(design.inputs, exact, atol=1e-9)
     np.testing.assert_allclose(design.exponent, np.log(0.5 * (1 - target**2)).mean(), atol=1e-8)
