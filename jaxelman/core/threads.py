@@ -27,7 +27,6 @@ from .tiles import on_cpu, select
 
 _CHUNK_BYTES = 4 * 2**20  # small enough for the allocator to reuse, with no fresh pages
 _MIN_THREADED_BYTES = 2**18
-_FEW = 8
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     # Every core is busy already, so splitting a tile's operations among them only costs time.
@@ -154,7 +153,8 @@ def _run_in_threads(job: AbstractJob, batch: Batch, chunk: int) -> PyTree:
         # The last chunk overlaps its neighbour, so that all share one compiled program.
         start = min(first, count - size)
         members = select(host, slice(start, start + size))
-        answer, left = _run_eagerly(job, members, job.stragglers if size > _FEW else 0)
+        leave = job.stragglers if size > 2 * job.stragglers else 0
+        answer, left = _run_eagerly(job, members, leave)
         parts, structure = jax.tree.flatten(answer)
         with lock:
             if not wholes:

@@ -28,7 +28,7 @@ def lane_count(members: int, hot_bytes: int, total_bytes: int) -> int:
     if not on_cpu():
         return max(1, min(members, _ACCELERATOR_TILE_BYTES // total_bytes))
     lanes = min(max(_CACHE_BYTES // hot_bytes, 24), 248, _CPU_TILE_BYTES // total_bytes)
-    if members == 1 or lanes < 8 or hot_bytes > _MAX_VECTORISED_BYTES:
+    if members <= 1 or lanes < 8 or hot_bytes > _MAX_VECTORISED_BYTES:
         return 1
     vectors = math.ceil(members / math.ceil(members / lanes) / 8)
     # An even count would give the rows of a tile the same few cache sets.

@@ -236,6 +236,8 @@ def test_failing_members_leave_the_others_alone():
     assert np.asarray(run.result).tolist() == list(reasons) * 20
     assert_close(run.ys[::3, 0], np.tile([np.cos(1), -np.sin(1)], (20, 1)) / np.e, 1e-7)
     assert np.isnan(run.ys[1::3]).all() and "batch of shape (60,)" in repr(run)
+    picked = run[run.success]
+    assert np.array_equal(picked.ys, run.ys[run.success]) and picked.ts is run.ts
 
 
 def test_traced_delays_give_the_right_answer_or_a_code():

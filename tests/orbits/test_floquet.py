@@ -32,6 +32,7 @@ def test_a_batch_equals_high_precision_eigenvalues():
             values = mpmath.eig(product, right=False)
             expected.append(sorted((float(mpmath.log(abs(z))) / 40 for z in values), reverse=True))
     assert_allclose(je.floquet(network, u, orbit).exponents, expected, atol=1e-9)
+    assert_allclose(je.floquet(network, u, orbit)[3].exponents, expected[3], atol=1e-9)
     assert_allclose(je.leading_exponent(network, u, orbit), np.array(expected)[:, 0], atol=1e-9)
 
 

@@ -122,6 +122,17 @@ def test_batch_axes_broadcast_and_agree_with_vmap():
     assert_allclose(mapped(A, alphas, inputs), expected, atol=1e-11)
 
 
+def test_an_empty_selection_gives_empty_results():
+    networks, u = neuron([0.5, 0.6])[np.zeros(2, bool)], column(0.1, 0.2)
+    orbit = je.periodic_orbit(networks, u)
+    assert orbit.states.shape == networks(u)[0].shape == (0, 2, 1)
+    assert (
+        je.floquet(networks, u, orbit).exponents.shape == je.lyapunov(networks, u).shape == (0, 1)
+    )
+    assert je.leading_exponent(networks, u, orbit).shape == je.contraction(networks).shape == (0,)
+    assert "states (0, 2, 1)" in repr(orbit)
+
+
 def test_a_large_network_with_a_long_period(float32):
     A, B, u = ensemble(256, 8192, 1, gain=0.5)
     orbit = je.periodic_orbit(je.Elman.from_weights(A[0], B[0], alpha=0.3), u)
