@@ -125,9 +125,15 @@ class Batch:
         return cls(list(arrays), *static)
 
 
-def take_members(tree: PyTree, shape: tuple[int, ...], index: Any) -> PyTree:
-    """Index the batch axes `shape` that lead every array, as NumPy would."""
-    return jax.tree.map(lambda leaf: _take(leaf, shape, shape, index), tree)
+def take_members(
+    result: eqx.Module, shape: tuple[int, ...], index: Any, shared: tuple[str, ...] = ()
+) -> Any:
+    """Index, as NumPy would, the batch axes `shape` that lead all but the `shared` fields."""
+
+    def take(path: tuple, leaf: Array) -> Array:
+        return leaf if path[0].name in shared else _take(leaf, shape, shape, index)
+
+    return jax.tree.map_with_path(take, result)
 
 
 def take_networks(networks: PyTree, index: Any) -> PyTree:

@@ -84,6 +84,11 @@ def require(name: str, array: Any, test: Callable[[np.ndarray], Any], expected: 
         raise ValueError(f"{name}{where} is {values[index]}, but it must be {expected}")
 
 
+def require_single(name: str, batch_shape: tuple[int, ...]) -> None:
+    if batch_shape:
+        raise ValueError(f"{name} is a batch of shape {batch_shape}, but one member was expected")
+
+
 def as_count(name: str, value: Any, minimum: int = 1) -> int:
     """Convert an argument to a whole number of at least `minimum`."""
     try:

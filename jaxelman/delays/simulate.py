@@ -1,7 +1,6 @@
 """Simulate a delayed network."""
 
 import copy
-import dataclasses
 import functools
 from typing import Any
 
@@ -47,8 +46,7 @@ class Run(eqx.Module):
     past: Past | None
 
     def __getitem__(self, index: Any) -> "Run":
-        own = take_members(dataclasses.replace(self, ts=None), self.success.shape, index)
-        return dataclasses.replace(own, ts=self.ts)
+        return take_members(self, self.success.shape, index, shared=("ts",))
 
     def __repr__(self) -> str:
         if not (isinstance(self.ys, jax.Array | np.ndarray) and is_concrete(self)):

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..core import fields
-from ..core.checks import as_count, as_key, float_dtype, is_concrete
+from ..core.checks import as_count, as_key, float_dtype, is_concrete, require_single
 from ..core.progress import progress as progress_bar
 from ..networks.base import AbstractNetwork
 from ..networks.wrapped import from_step
@@ -106,8 +106,7 @@ def fit(
     network, key = as_network(network), as_key(key)
     if not is_concrete((network, inputs, outputs, state, key)):
         raise ValueError("fit got traced values; call it outside jit, vmap and grad")
-    if network.batch_shape:
-        raise ValueError(f"network is a batch of shape {network.batch_shape}, but one was expected")
+    require_single("network", network.batch_shape)
     dtype = float_dtype(network, inputs, outputs)
     inputs, outputs = as_records(network, inputs, outputs, dtype)
     if inputs.shape[:-1] != outputs.shape[:-1] or not inputs.size:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ..core.checks import as_array, float_dtype, is_concrete, require
+from ..core.checks import as_array, float_dtype, is_concrete, require, require_single
 from ..core.fields import member_field
 from ..delays.networks import MAM
 from ..proofs.boxes import BoxCertificate, certify_box
@@ -39,10 +39,7 @@ class Memory(MAM):
         Where `.stable` is true, a box of histories is proved to converge, for all delays, to an
         equilibrium with exactly that pattern's signs.
         """
-        if self.batch_shape:
-            raise ValueError(
-                f"the memory is a batch of shape {self.batch_shape}, but one was expected"
-            )
+        require_single("the memory", self.batch_shape)
         signs = np.concatenate(self.patterns, axis=-1)
         drive = signs @ np.asarray(self.effective_weights).T + np.asarray(self.bias)
         boxes = certify_box(self, around=drive / np.asarray(self.decay))

@@ -1,6 +1,5 @@
 """Recall the patterns of a MAM from cues, by simulating it."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -52,9 +51,7 @@ class Recall(eqx.Module):
     result: Result
 
     def __getitem__(self, index: Any) -> "Recall":
-        own = dataclasses.replace(self, ts=None, release=None)
-        own = take_members(own, self.index.shape, index)
-        return dataclasses.replace(own, ts=self.ts, release=self.release)
+        return take_members(self, self.index.shape, index, shared=("ts", "release"))
 
     @property
     def outcome(self) -> str:

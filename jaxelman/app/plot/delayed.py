@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 
-from ...core.checks import as_count
+from ...core.checks import as_count, require_single
 from ...core.host import as_host_array
 from ...delays.equilibria import Equilibria
 from ...delays.equilibria import equilibria as find_equilibria
@@ -29,7 +29,6 @@ from .style import (
     chosen,
     colour,
     legend,
-    require_single,
 )
 
 

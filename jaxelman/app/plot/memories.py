@@ -5,8 +5,9 @@ from typing import Literal
 import numpy as np
 from matplotlib.axes import Axes
 
+from ...core.checks import require_single
 from ...studies.recall import Recall
-from .style import BLACK, GREY, LIGHT_GREY, axes, colour, legend, require_single
+from .style import BLACK, GREY, LIGHT_GREY, axes, colour, legend
 
 _NAMED_PATTERNS = 3
 

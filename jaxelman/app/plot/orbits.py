@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
+from ...core.checks import require_single
 from ...orbits.floquet import Spectrum
 from ...orbits.orbit import Orbit
 from .style import (
@@ -21,7 +22,6 @@ from .style import (
     chosen,
     colour,
     legend,
-    require_single,
 )
 
 _MOST_MARKED_STEPS = 64

@@ -46,8 +46,3 @@ def chosen(name: str, indices: Sequence[int] | int | None, size: int) -> list[in
     if not picked or max(picked) >= size:
         raise ValueError(f"{name} is {indices}, but numbers from 0 to {size - 1} were expected")
     return picked
-
-
-def require_single(name: str, batch_shape: tuple[int, ...]) -> None:
-    if batch_shape:
-        raise ValueError(f"{name} is a batch of shape {batch_shape}, but one member was expected")
