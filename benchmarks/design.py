@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxelman as je
-from jaxelman.core.batches import Batch
-from jaxelman.studies.descent import Point
-from jaxelman.studies.design import solve
-from jaxelman.studies.design_arguments import as_problem
-from jaxelman.studies.design_problem import Problem
-from jaxelman.studies.design_search import Budget, descend_all, open_search
+from jaxelman.batching.batches import Batch
+from jaxelman.studies.design.arguments import as_problem
+from jaxelman.studies.design.design import solve
+from jaxelman.studies.design.problem import Problem
+from jaxelman.studies.design.search import Budget, descend_all, open_search
+from jaxelman.studies.optimise.descent import Point
 
 from .timing import best_times, print_header, print_row
 

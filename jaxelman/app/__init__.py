@@ -1,4 +1,4 @@
-"""Model files, built-in examples, plots and the command line."""
+"""The command line, its reports, and plots."""
 
 import lazy_loader
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from .. import __version__
-from .examples import EXAMPLES, summary
+from ..files.examples import EXAMPLES, summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from .files.models import Model
+    from ..files.model_files import Model
 
 NO_RESULT, BAD_INPUT = 1, 2
 _SAMPLES, _DIAGRAM_POINTS = 64, 10_000
@@ -89,7 +89,7 @@ def analyze(
 ) -> None:
     """Print a network's orbit or equilibria, with certificates."""
     with _running():
-        from ..networks.base import AbstractNetwork
+        from ..models.base import AbstractNetwork
         from .analysis.output import to_json
 
         figure = _new_figure(plot)
@@ -205,8 +205,8 @@ def _stop(message: str, status: int) -> NoReturn:
 
 
 def _read(model: str, inputs: Path | None) -> "Model":
-    from ..networks.base import AbstractNetwork
-    from .files.models import read_model
+    from ..files.model_files import read_model
+    from ..models.base import AbstractNetwork
 
     read = read_model(model, inputs)
     if isinstance(read.network, AbstractNetwork) and read.inputs is None:

@@ -4,9 +4,9 @@ import numpy as np
 import scipy.spatial
 from jaxtyping import Float, Int
 
-from ..delays.equilibria import Equilibria
-from ..delays.networks import AbstractDelayedNetwork
-from ..delays.simulate import Run
+from ..dynamics.equilibria.equilibria import Equilibria
+from ..dynamics.simulate.simulate import Run
+from ..models.delayed import AbstractDelayedNetwork
 
 UNSETTLED, FAILED = -1, -2
 _NEAR = 1e-3

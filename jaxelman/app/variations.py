@@ -10,12 +10,12 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float
 
-from ..delays.networks import AbstractDelayedNetwork
-from ..networks.gated import GatedNetwork
-from ..networks.graph import INPUT
-from ..networks.layered import LayeredNetwork
+from ..files.model_files import Model
+from ..models.delayed import AbstractDelayedNetwork
+from ..models.gated import GatedNetwork
+from ..models.layered.graph import INPUT
+from ..models.layered.network import LayeredNetwork
 from .analysis.output import table as text_table
-from .files.models import Model
 
 MAX_POINTS = 10**8
 _FACTORS = "alpha", "gamma"

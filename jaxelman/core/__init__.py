@@ -1,1 +1,1 @@
-"""What every part shares: activations, checks, result codes, batches and small matrices."""
+"""What every part shares: argument checks, result codes, declared fields and progress."""

@@ -2,11 +2,11 @@
 
 from typing import overload
 
+from ..batching.host import for_each_member
 from ..core.checks import as_count
-from ..core.host import for_each_member
-from ..delays.networks import AbstractDelayedNetwork
-from .delayed import DelayedCertificate, certify_delayed
-from .discrete import Certificate, certify_discrete
+from ..models.delayed import AbstractDelayedNetwork
+from .contraction.certificate import Certificate, certify_discrete
+from .delayed.certificate import DelayedCertificate, certify_delayed
 from .step_form import Provable, require_provable
 
 

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ..core.activations import Activations, as_activations
-from ..core.intervals import Interval, above
-from ..networks.elman import AbstractElman
-from ..networks.graph import INPUT, Graph
-from ..networks.layer import clip_factor
-from ..networks.layered import LayeredNetwork
+from ..intervals.arithmetic import Interval, above
+from ..models.activations import Activations, as_activations
+from ..models.elman import AbstractElman
+from ..models.layer import clip_factor
+from ..models.layered.graph import INPUT, Graph
+from ..models.layered.network import LayeredNetwork
 
 MAX_SIZE = 4096
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxelman as je
-from jaxelman.app.examples import EXAMPLES
-from jaxelman.app.files.models import read_model
+from jaxelman.files.examples import EXAMPLES
+from jaxelman.files.model_files import read_model
 
 # Recomputed from the paper's equations in 40-digit arithmetic.
 ORBITS = json.loads(Path(__file__).with_name("elman_orbits.json").read_text())

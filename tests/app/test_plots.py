@@ -9,8 +9,8 @@ from matplotlib.patches import Rectangle
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from jaxelman.app.files.models import read_model
 from jaxelman.app.plot.style import COLOURS
+from jaxelman.files.model_files import read_model
 
 TS = np.linspace(0, 60, 601)  # as in `jaxelman analyze mam`, so that they share a compilation
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from ...delays.equilibria import Equilibria, equilibria
-from ...delays.networks import MAM, AbstractDelayedNetwork
-from ...delays.roots import Roots, characteristic_roots
-from ...delays.simulate import Run, simulate
+from ...dynamics.equilibria.equilibria import Equilibria, equilibria
+from ...dynamics.roots.roots import Roots, characteristic_roots
+from ...dynamics.simulate.simulate import Run, simulate
+from ...models.delayed import MAM, AbstractDelayedNetwork
 from ...proofs.certify import certify
-from ...proofs.delayed import DelayedCertificate
+from ...proofs.delayed.certificate import DelayedCertificate
 from ..destinations import FAILED, UNSETTLED, default_duration, destinations, reach
 from .output import MAX_ROWS, complex_text, decimals, omitted, table
 

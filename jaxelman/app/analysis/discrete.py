@@ -8,15 +8,15 @@ import numpy as np
 from jaxtyping import Float
 
 from ...core.results import Reason
-from ...networks.base import AbstractNetwork
-from ...networks.elman import AbstractElman, OHFElman
-from ...networks.layered import LayeredNetwork
-from ...orbits.floquet import Spectrum, floquet
-from ...orbits.orbit import Orbit
-from ...orbits.periodic import periodic_orbit
+from ...dynamics.orbits.orbit import Orbit
+from ...dynamics.orbits.periodic import periodic_orbit
+from ...dynamics.stability.floquet import Spectrum, floquet
+from ...models.base import AbstractNetwork
+from ...models.elman import AbstractElman, OHFElman
+from ...models.layered.network import LayeredNetwork
 from ...proofs.certify import certify
-from ...proofs.discrete import Certificate
-from ...proofs.orbit import OrbitCertificate, certify_orbit
+from ...proofs.contraction.certificate import Certificate
+from ...proofs.orbits.certificate import OrbitCertificate, certify_orbit
 from .output import MAX_ROWS, complex_text, decimals, omitted, table
 
 if TYPE_CHECKING:

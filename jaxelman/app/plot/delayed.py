@@ -9,14 +9,14 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 
+from ...batching.host import as_host_array
 from ...core.checks import as_count, require_single
-from ...core.host import as_host_array
-from ...delays.equilibria import Equilibria
-from ...delays.equilibria import equilibria as find_equilibria
-from ...delays.networks import AbstractDelayedNetwork
-from ...delays.roots import Roots
-from ...delays.simulate import Run, simulate
-from ...proofs.delayed import DelayedCertificate
+from ...dynamics.equilibria.equilibria import Equilibria
+from ...dynamics.equilibria.equilibria import equilibria as find_equilibria
+from ...dynamics.roots.roots import Roots
+from ...dynamics.simulate.simulate import Run, simulate
+from ...models.delayed import AbstractDelayedNetwork
+from ...proofs.delayed.certificate import DelayedCertificate
 from ..destinations import FAILED, UNSETTLED, default_duration, destinations, reach
 from .style import (
     BLACK,

@@ -8,8 +8,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ...core.checks import require_single
-from ...studies.design import Design
-from ...studies.sensitivity import as_rows
+from ...studies.design.design import Design
+from ...studies.optimise.sensitivity import as_rows
 from .style import COLOURS, GREY, axes, chosen, colour, legend
 
 _MOST_TARGET_MARKS = 128

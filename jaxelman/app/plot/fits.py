@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ...studies.fit import Fit
+from ...studies.fit.fit import Fit
 from .style import GREY, axes, chosen, colour, legend
 
 

@@ -10,8 +10,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import ConnectionStyle, FancyArrowPatch, Patch
 from matplotlib.path import Path
 
-from ...networks.graph import INPUT
-from ...networks.layered import LayeredNetwork
+from ...models.layered.graph import INPUT
+from ...models.layered.network import LayeredNetwork
 from .style import BLACK, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, axes, legend
 
 _PARTS = {"input": GREY, "front": SKY, "recurrent core": ORANGE, "between": PURPLE, "back": GREEN}

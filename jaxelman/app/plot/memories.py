@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ...core.checks import require_single
-from ...studies.recall import Recall
+from ...studies.memories.recall import Recall
 from .style import BLACK, GREY, LIGHT_GREY, axes, colour, legend
 
 _NAMED_PATTERNS = 3

@@ -10,8 +10,8 @@ from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
 from ...core.checks import require_single
-from ...orbits.floquet import Spectrum
-from ...orbits.orbit import Orbit
+from ...dynamics.orbits.orbit import Orbit
+from ...dynamics.stability.floquet import Spectrum
 from .style import (
     BLUE,
     COLOURS,

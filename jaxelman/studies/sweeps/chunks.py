@@ -12,8 +12,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ...core.threads import compiler_options, core_count, in_threads, is_reentrant
-from ...core.tiles import on_cpu, select
+from ...batching.threads import compiler_options, core_count, in_threads, is_reentrant
+from ...batching.tiles import on_cpu, select
 from .columns import Columns, SweepOptions, describe
 from .members import Members
 

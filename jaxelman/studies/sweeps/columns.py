@@ -13,14 +13,20 @@ from jaxtyping import Array, Float, PyTree
 
 from ...core.checks import as_count, float_dtype
 from ...core.results import Reason
-from ...delays.networks import AbstractDelayedNetwork
-from ...delays.simulate import simulate
-from ...networks.base import AbstractNetwork, flatten_state
-from ...orbits.arguments import as_network
-from ...orbits.regimes import TRANSIENT, Regime, attractor_labels, first_verdict, follow
-from ...orbits.starts import random_starts
-from ...orbits.system import flat_step
-from ...proofs.contraction import contraction
+from ...dynamics.arguments import as_network
+from ...dynamics.attractors.regimes import (
+    TRANSIENT,
+    Regime,
+    attractor_labels,
+    first_verdict,
+    follow,
+)
+from ...dynamics.attractors.starts import random_starts
+from ...dynamics.simulate.simulate import simulate
+from ...dynamics.system import flat_step
+from ...models.base import AbstractNetwork, flatten_state
+from ...models.delayed import AbstractDelayedNetwork
+from ...proofs.contraction.estimate import contraction
 
 Columns = dict[str, Array]
 AXES = {"output_amplitude": ("output",), "samples": ("sample", "output"), "end": ("output",)}

@@ -14,12 +14,12 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from ...core.batches import Batch
+from ...batching.batches import Batch
+from ...batching.tiles import own_bytes
 from ...core.checks import as_array, float_dtype
 from ...core.fields import trainable
-from ...core.tiles import own_bytes
-from ...delays.networks import AbstractDelayedNetwork
-from ...orbits.arguments import as_network
+from ...dynamics.arguments import as_network
+from ...models.delayed import AbstractDelayedNetwork
 from .columns import SweepOptions, essence
 
 MAX_MEMBERS = 2**31 - 1

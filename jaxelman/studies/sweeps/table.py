@@ -9,7 +9,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from ...orbits.regimes import Regime
+from ...dynamics.attractors.regimes import Regime
 from .columns import AXES
 
 PENDING = -1

@@ -1,1 +1,0 @@
-"""Model files: `formats` and `tables` read one, `entries` checks it, and `models` builds it."""

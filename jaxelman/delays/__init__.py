@@ -1,1 +1,0 @@
-"""Delayed networks, with their solver, equilibria and characteristic roots."""

@@ -1,0 +1,1 @@
+"""What a network does: its orbits, attractors, runs and equilibria, and their stability."""

@@ -1,0 +1,53 @@
+"""Arguments that the calls on orbits share."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from ..models.base import AbstractNetwork, flatten_state
+from ..models.wrapped import from_step
+from .system import Tolerance
+
+_DEFAULT_TOLERANCES = {8: Tolerance(1e-12, 1e-15), 4: Tolerance(2e-6, 1e-10)}
+
+
+def as_start(
+    network: AbstractNetwork, start: PyTree | None, dtype: np.dtype
+) -> Float[Array, "*batch n"]:
+    """The flat state that a run starts from."""
+    if start is None:
+        return flatten_state(network.rest_state).astype(dtype)
+    return network.as_state("start", start, dtype)
+
+
+def as_network(network: Any) -> AbstractNetwork:
+    """Accept any object that has a `step` and a `rest_state`."""
+    if isinstance(network, AbstractNetwork):
+        return network
+    if not (hasattr(network, "step") and hasattr(network, "rest_state")):
+        raise TypeError(
+            f"network is a {type(network).__name__}, but one with a step and a rest_state was "
+            "expected; see from_step, from_cell and from_torch"
+        )
+    return from_step(jax.tree_util.Partial(type(network).step, network), network.rest_state)
+
+
+def state_size(network: AbstractNetwork) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(network.rest_state))
+
+
+def as_tolerance(rtol: float | None, atol: float | None, dtype: np.dtype) -> Tolerance:
+    """Check the tolerances, and supply those of the dtype."""
+    default = _DEFAULT_TOLERANCES[dtype.itemsize]
+    tolerance = Tolerance(
+        default.rtol if rtol is None else float(rtol), default.atol if atol is None else float(atol)
+    )
+    if not (all(0 <= value < math.inf for value in tolerance) and any(tolerance)):
+        raise ValueError(
+            f"rtol is {tolerance.rtol} and atol is {tolerance.atol}, but both must be finite and "
+            "not negative, and one must be positive"
+        )
+    return tolerance

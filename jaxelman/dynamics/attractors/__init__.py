@@ -1,0 +1,1 @@
+"""Where do runs end up? Regimes, and the search for all orbits."""

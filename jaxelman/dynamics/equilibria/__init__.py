@@ -1,0 +1,1 @@
+"""Where can a delayed network rest, and is it stable there?"""

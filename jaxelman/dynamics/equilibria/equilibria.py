@@ -1,0 +1,132 @@
+"""Every equilibrium of a delayed network, with enclosures and stability verdicts."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Shaped
+
+from ...batching.host import as_host_box, for_each_member
+from ...core.checks import as_count
+from ...core.progress import progress as progress_bar
+from ...intervals.arithmetic import Interval
+from ...models.delayed import AbstractDelayedNetwork, require_delayed
+from .equations import Equations
+from .search import batch_size, default_budget, take_census
+from .stability import M_MATRIX, UNDECIDED, judge
+
+_ROWS_SHOWN = 20
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Equilibria:
+    """The equilibria that were found, sorted by their coordinates.
+
+    Attributes:
+        points: The equilibria, in float64.
+        low: With `high`, disjoint boxes that are each proved to hold exactly one equilibrium. They
+            are infinite for a point that is not `proved`.
+        high: See `low`.
+        stable: Whether each is asymptotically stable at the network's delays.
+        evidence: What decided that. "M-matrix" proves stability for all delays, and "determinant"
+            shows instability for all delays. "roots" means the characteristic roots. "undecided"
+            means a root on the imaginary axis, or a kink, and counts as not stable.
+        complete: True if it is proved that there are no others.
+        boxes_examined: The work that the search took.
+        reason: Why the list is not proved complete.
+    """
+
+    points: Float[np.ndarray, "K n"]
+    low: Float[np.ndarray, "K n"]
+    high: Float[np.ndarray, "K n"]
+    stable: Bool[np.ndarray, " K"]
+    evidence: Shaped[np.ndarray, " K"]
+    complete: bool
+    boxes_examined: int
+    reason: str
+
+    @property
+    def proved(self) -> Bool[np.ndarray, " K"]:
+        """Which points have an enclosure. The others solve the equations in floating point."""
+        return (self.high - self.low).max(-1) < np.inf
+
+    @property
+    def stable_for_all_delays(self) -> Bool[np.ndarray, " K"]:
+        return self.evidence == M_MATRIX
+
+    def verdict(self, index: int) -> str:
+        """What is known of one equilibrium, in words."""
+        words = "stable" if self.stable[index] else "unstable"
+        words = UNDECIDED if self.evidence[index] == UNDECIDED else words
+        words += " for all delays" * bool(self.stable_for_all_delays[index])
+        return words + ", not proved" * (not self.proved[index])
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __repr__(self) -> str:
+        noun = "equilibrium" if len(self) == 1 else "equilibria"
+        scope = "proved to be all" if self.complete else f"not proved to be all: {self.reason}"
+        lines = [f"{len(self)} {noun}, {self.stable.sum()} stable ({scope})"]
+        for index, point in enumerate(self.points[:_ROWS_SHOWN]):
+            place = " ".join(f"{x:9.5f}" for x in point[:8]) + " ..." * (len(point) > 8)
+            lines.append(f"  {place}   {self.verdict(index)}")
+        more = [f"  and {len(self) - _ROWS_SHOWN} more"] * (len(self) > _ROWS_SHOWN)
+        return "\n".join(lines + more)
+
+
+def equilibria(
+    network: AbstractDelayedNetwork,
+    *,
+    region: tuple[Any, Any] | None = None,
+    max_boxes: int | None = None,
+    progress: bool | None = None,
+) -> Equilibria:
+    """List the equilibria of a delayed network, and prove that the list is complete if possible.
+
+    The search splits boxes until each is proved to hold one equilibrium or none. If it runs out of
+    budget, or an activation has no known bounds, Newton's method from many starts adds what it can.
+
+    Args:
+        network: A `DelayedNetwork` or a `MAM`.
+        region: `(low, high)` limits the search, and what `complete` claims, to this box.
+        max_boxes: The budget. The default takes up to about half a minute at any size.
+        progress: Whether to show a bar. By default a long search shows one on a terminal.
+
+    Returns:
+        The equilibria. A batch of networks gives `Members`: index it for each network's.
+    """
+    require_delayed(network)
+    size = network.size
+    budget = default_budget(size) if max_boxes is None else as_count("max_boxes", max_boxes)
+    if region is not None and not (isinstance(region, tuple | list) and len(region) == 2):
+        raise ValueError(f"region is {region!r}, but (low, high) was expected")
+    ends = None if region is None else as_host_box("region", *region, size=size)
+    show = False if network.batch_shape else progress
+
+    def member(network: AbstractDelayedNetwork, region: Any) -> Equilibria:
+        equations = Equations.of(network)
+        if equations.flaw:
+            raise ValueError(f"network is invalid: {equations.flaw}")
+        return _list(equations, None if region is None else Interval(*region), budget, show)
+
+    return for_each_member("equilibria", member, network=(network, None), region=(ends, 1))
+
+
+def _list(
+    equations: Equations, region: Interval | None, budget: int, show: bool | None
+) -> Equilibria:
+    enclosures, unproved, examined, reason = take_census(equations, region, budget, show)
+    points = np.concatenate([enclosures.centre, unproved])
+    order = np.lexsort(points.round(9).T[::-1])
+    points = points[order]
+    boxes = Interval.concatenate([enclosures, Interval.everything(*unproved.shape)])[order]
+
+    verdicts, most = [], batch_size(equations.size)
+    with progress_bar("stability", len(points), show) as advance:
+        for start in range(0, max(len(points), 1), most):
+            part = slice(start, start + most)
+            verdicts.append(judge(equations, points[part], boxes[part]))
+            advance(len(points[part]))
+    stable, evidence = map(np.concatenate, zip(*verdicts, strict=True))
+    return Equilibria(points, boxes.low, boxes.high, stable, evidence, not reason, examined, reason)

@@ -1,0 +1,96 @@
+"""`periodic_orbit`: its arguments, defaults and result."""
+
+from jaxtyping import ArrayLike, Float, PyTree
+
+from ...batching.batches import Batch
+from ...batching.threads import is_transformed, run
+from ...core.checks import as_count, float_dtype
+from ...core.fields import construct
+from ...core.results import Result, fill_failures, warn_of_failures
+from ...models.base import AbstractNetwork
+from ..arguments import as_network, as_tolerance, state_size
+from ..hoist import hoist_closure
+from .implicit import differentiable_orbits
+from .jobs import OrbitJob
+from .orbit import Orbit
+
+_RUN_STEPS, _MIN_RUN_PERIODS = 8192, 64
+_RESTARTS, _RESTART_WORK = 8, 200_000
+
+
+def periodic_orbit(
+    network: AbstractNetwork,
+    inputs: Float[ArrayLike, "*batch period r"] | list,
+    guess: PyTree | None = None,
+    cycle: PyTree | None = None,
+    *,
+    start: PyTree | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_periods: int | None = None,
+    restarts: int | None = None,
+    fill: ArrayLike | None = None,
+) -> Orbit:
+    """Find states with `step(states[k], inputs[k]) = states[k + 1]` all around a cycle.
+
+    With no hint, this is the orbit that the network reaches from rest. If that run does not
+    settle, it is any orbit of the input's period, often an unstable one. Derivatives are implicit.
+
+    Args:
+        network: Any network. Its batch axes broadcast with those of the other arguments.
+        inputs: One period of the input.
+        guess: A state near `states[0]` of the orbit that you want, stable or not.
+        cycle: A guess for all of `states`, which is safer for a long unstable orbit.
+        start: A state to run from in place of rest. It makes a good warm start.
+        rtol: The residual may be `atol + rtol * abs(states).max()`. The default is 1e-12, or 2e-6
+            in float32.
+        atol: The default is 1e-15, or 1e-10 in float32.
+        max_periods: How long a run is followed. The default is 8192 steps or 64 periods,
+            whichever is longer.
+        restarts: How many more starts Newton's method gets where the run does not settle. The
+            default is `200_000 // (period * n**3)`, but at most 8.
+        fill: What a failed member holds in place of NaN. Use 0.0 in a loss.
+    """
+    hints = {"guess": guess, "cycle": cycle, "start": start}
+    hints = {name: hint for name, hint in hints.items() if hint is not None}
+    if len(hints) > 1:
+        raise ValueError(f"{' and '.join(hints)} were given, but at most one was expected")
+    network = as_network(network)
+    dtype = float_dtype(network, inputs, hints)
+    # Binding a module's method, or calling its class, costs as much as solving a small network.
+    kind = type(network)
+    inputs = kind.as_inputs(network, inputs, dtype)
+    period = inputs.shape[-2]
+    arguments = {"network": (hoist_closure(network, inputs), None), "inputs": (inputs, 2)}
+    for name, hint in hints.items():
+        axes = (period,) if name == "cycle" else ()
+        arguments["hint"] = kind.as_state(network, name, hint, dtype, axes), 1 + len(axes)
+    if max_periods is None:
+        max_periods = max(_RUN_STEPS // period, _MIN_RUN_PERIODS)
+    size = state_size(network)
+    if restarts is None:
+        restarts = min(_RESTARTS, _RESTART_WORK // (period * size**3))
+    job = OrbitJob(
+        size,
+        period,
+        as_tolerance(rtol, atol, dtype),
+        as_count("max_periods", max_periods),
+        as_count("restarts", restarts, 0),
+        next(iter(hints), "rest"),  # pyright: ignore[reportArgumentType]
+    )
+    found = (differentiable_orbits if is_transformed() else run)(job, Batch.of(**arguments))
+    states, outputs = found.states, found.outputs
+    if fill is not None:
+        states, outputs = fill_failures((states, outputs), found.success, fill)
+    result = construct(Result, code=found.code)
+    warn_of_failures("periodic_orbit", result)
+    return construct(
+        Orbit,
+        states=kind.unflatten_state(network, states),
+        outputs=outputs,
+        residual=found.residual,
+        success=found.success,
+        result=result,
+        settled=found.settled,
+        period=period,
+    )

@@ -1,0 +1,1 @@
+"""What are the characteristic roots of a delayed network at an equilibrium?"""

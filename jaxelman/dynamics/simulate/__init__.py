@@ -1,0 +1,1 @@
+"""How does a delayed network move? The integration of its equations."""

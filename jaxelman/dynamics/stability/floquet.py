@@ -1,0 +1,206 @@
+"""The stability of periodic orbits."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Complex, Float
+
+from ...batching.batches import Batch, take_members
+from ...batching.threads import run
+from ...core.checks import float_dtype, is_concrete
+from ...core.results import fill_failures
+from ...models.base import AbstractNetwork
+from ..arguments import as_network
+from ..hoist import hoist_closure
+from ..orbits.implicit import shielded
+from ..orbits.orbit import Orbit
+from ..system import flat_step
+from .multipliers import MultiplierJob
+
+
+class Spectrum(eqx.Module):
+    """How disturbances of an orbit grow or decay. Index it to pick members of a batch.
+
+    Attributes:
+        multipliers: The factors per period, largest first. They may overflow at long periods.
+        exponents: The logarithms of their moduli, per step. These never overflow.
+        stable: Whether every multiplier lies inside the unit circle.
+    """
+
+    multipliers: Complex[Array, "*batch n"]
+    exponents: Float[Array, "*batch n"]
+    stable: Bool[Array, "*batch"]
+
+    def __getitem__(self, index: Any) -> "Spectrum":
+        return take_members(self, self.stable.shape, index)
+
+    def __repr__(self) -> str:
+        if not (isinstance(self.stable, jax.Array) and is_concrete(self)):
+            return eqx.tree_pformat(self)
+        if self.stable.ndim:
+            return f"Spectrum({int(self.stable.sum())} of {self.stable.size} stable)"
+        multipliers = np.array2string(np.real_if_close(self.multipliers), precision=6, threshold=8)
+        return (
+            f"Spectrum({'stable' if self.stable else 'not stable'}, leading exponent "
+            f"{self.exponents[0]:.6g}, multipliers {multipliers})"
+        )
+
+
+def floquet(
+    network: AbstractNetwork,
+    inputs: Float[ArrayLike, "*batch period r"] | list,
+    orbit: Orbit,
+    *,
+    fill: ArrayLike = np.nan,
+) -> Spectrum:
+    """The Floquet multipliers and exponents of an orbit, small ones as well as large.
+
+    First derivatives reach the network and the inputs, directly and through the orbit. Those of a
+    multiplier over 1e8 times smaller than the largest (3e3 in float32) are NaN.
+
+    Args:
+        network: The network that has the orbit.
+        inputs: One period of the input. A subharmonic orbit spans several.
+        orbit: From `periodic_orbit` or `find_orbits`.
+        fill: What the members whose orbit failed hold. Use 0.0 in a loss.
+    """
+    return _spectrum(
+        _log_multipliers(_along(network, inputs, orbit)), orbit.success, fill, orbit.period
+    )
+
+
+def leading_exponent(
+    network: AbstractNetwork,
+    inputs: Float[ArrayLike, "*batch period r"] | list,
+    orbit: Orbit,
+    *,
+    fill: ArrayLike = np.nan,
+) -> Float[Array, "*batch"]:
+    """`floquet(...).exponents[..., 0]` at a fraction of the cost, for use in a loss."""
+    return _leading_exponent(_along(network, inputs, orbit), fill)
+
+
+def _along(network: Any, inputs: Any, orbit: Orbit) -> Batch:
+    """The network, and its inputs and flat states over the orbit's whole period."""
+    if not isinstance(orbit, Orbit):
+        raise TypeError(f"orbit is a {type(orbit).__name__}, but an Orbit was expected")
+    network = as_network(network)
+    dtype = float_dtype(network, inputs, orbit.states)
+    inputs = network.as_inputs(inputs, dtype)
+    repeats, left_over = divmod(orbit.period, inputs.shape[-2])
+    if left_over:
+        raise ValueError(
+            f"inputs has {inputs.shape[-2]} rows, but the orbit's period is {orbit.period}"
+        )
+    states = fill_failures(orbit.states, orbit.success, 0)
+    return Batch.of(
+        network=(hoist_closure(network, inputs), None),
+        inputs=(jnp.tile(inputs, (repeats, 1)) if repeats > 1 else inputs, 2),
+        states=(network.as_state("orbit.states", states, dtype, (orbit.period,)), 2),
+        success=(orbit.success, 0),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _spectrum(logs: Array, success: Array, fill: ArrayLike, period: int) -> Spectrum:
+    success = jnp.broadcast_to(success, logs.shape[:-1])
+    logs = fill_failures(logs, success, 0)
+    # Rounding must not give a real multiplier an imaginary part, nor an overflow make it NaN.
+    sine = jnp.where(abs(logs.imag) == jnp.pi, 0, jnp.sin(logs.imag))
+    modulus = _exp(logs.real)
+    multipliers = jax.lax.complex(
+        modulus * jnp.cos(logs.imag), jnp.where(sine == 0, 0, modulus) * sine
+    )
+    stable = success & (
+        logs.real[..., 0] < -8 * (period + logs.shape[-1]) * jnp.finfo(logs.dtype).eps
+    )
+    multipliers, exponents = fill_failures((multipliers, logs.real / period), success, fill)
+    return Spectrum(multipliers, exponents, stable)
+
+
+def _exp(logs: Array) -> Array:
+    """`exp`, whose overflow does not spoil the gradients of other entries."""
+    overflows = logs > np.log(jnp.finfo(logs.dtype).max) - 1e-3
+    return jnp.where(overflows, jnp.inf, jnp.exp(jnp.where(overflows, 0, logs)))
+
+
+@jax.custom_jvp
+def _log_multipliers(batch: Batch) -> Complex[Array, "*batch n"]:
+    period, size = batch.unpack()["states"].shape[-2:]
+    return run(MultiplierJob(size, period), batch)
+
+
+@_log_multipliers.defjvp
+def _(primals: tuple[Batch], tangents: tuple[Batch]) -> tuple[Array, Array]:
+    logs = _log_multipliers(*primals)
+    return logs, _log_multiplier_tangents(primals, tangents, logs)
+
+
+@jax.jit
+def _log_multiplier_tangents(primals: tuple[Batch], tangents: tuple[Batch], logs: Array) -> Array:
+    """The plain product resolves the larger multipliers, so take their derivatives from it."""
+    plain, change = jax.jvp(lambda batch: batch.map(_plain_logs), primals, tangents)
+    apart = abs(jnp.exp(logs[..., None] - plain[..., None, :]) - 1)
+    apart = jnp.where(jnp.isnan(apart), jnp.inf, apart)
+    change = jnp.take_along_axis(change, apart.argmin(-1), -1)
+    resolved = apart.min(-1) < 0.01
+
+    def flag(_: object, change: Array) -> Array:
+        return jnp.where(resolved | (change == 0), change, jnp.nan * (1 + 1j))
+
+    # As a linear solve, the NaN reaches a gradient only if the loss uses that multiplier.
+    unknown = jnp.where(resolved, change, change.sum(-1, keepdims=True))
+    return jax.lax.custom_linear_solve(lambda change: change, unknown, flag, flag)
+
+
+@jax.jit
+def _leading_exponent(batch: Batch, fill: ArrayLike) -> Array:
+    def member(inputs: Array, success: Array, **rest: Any) -> Array:
+        logs = _plain_logs(inputs=inputs, success=success, **rest).real
+        return jnp.where(success, logs[logs.argmax()] / len(inputs), fill)
+
+    return batch.map(member)
+
+
+def _plain_logs(
+    network: AbstractNetwork, inputs: Array, states: Array, success: Array
+) -> Complex[Array, " n"]:
+    """One member's log multipliers, from the rescaled product of its Jacobians."""
+    network, inputs, states = shielded((network, inputs, states), success)
+
+    def multiply(product: Array, at: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, push = jax.linearize(lambda state: flat_step(network, state, at[1])[0], at[0])
+        product = jax.vmap(push)(product)
+        size = jax.lax.stop_gradient(abs(product).max())
+        return product / jnp.where(size > 0, size, 1), jnp.log(size)
+
+    eye = jnp.eye(states.shape[-1], dtype=states.dtype)
+    product, scales = jax.lax.scan(jax.checkpoint(multiply), eye, (states, inputs))
+    return _log_eigenvalues(jnp.where(success, product, eye)) + scales.sum()
+
+
+def _resolved_logs(values: Array) -> Array:
+    modulus = abs(values)
+    resolved = modulus >= jnp.sqrt(jnp.finfo(modulus.dtype).eps) * modulus.max()
+    return jax.lax.complex(jnp.where(resolved, jnp.log(modulus), -jnp.inf), jnp.angle(values))
+
+
+@jax.custom_jvp
+def _log_eigenvalues(matrix: Float[Array, "n n"]) -> Complex[Array, " n"]:
+    """The logarithms of the eigenvalues, or -inf for those that rounding may have spoilt."""
+    return _resolved_logs(jnp.linalg.eigvals(matrix))
+
+
+@_log_eigenvalues.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # JAX's own rule inverts the eigenvectors, so one defective eigenvalue would spoil them all.
+    values, left, right = jax.lax.linalg.eig(*primals)
+    logs = _resolved_logs(values)
+    weights = 1 / (values * (left.conj() * right).sum(0))
+    weights = jnp.where(jnp.isfinite(logs.real) & jnp.isfinite(weights), weights, 0)
+    moved = jnp.matmul(tangents[0].astype(right.dtype), right, precision="highest")
+    return logs, weights * (left.conj() * moved).sum(0)

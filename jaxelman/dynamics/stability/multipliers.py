@@ -1,0 +1,164 @@
+"""The eigenvalues of a long product of Jacobians, as logarithms.
+
+Multiplying the factors would overflow the large eigenvalues and round the small ones away.
+Orthogonal iteration instead splits the product into blocks of like size, each with its own scale.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Complex, Float, PyTree
+
+from ...batching.batches import Batch
+from ...batching.linalg import diagonal, each_matrix, identity, matmul, orthonormalize
+from ...batching.threads import AbstractJob
+from ...batching.tiles import own_bytes, update_in_tiles
+from ...models.base import AbstractNetwork
+from ..system import Cycle, Matrix, State, System, tile_lanes
+
+_MAX_PASSES = 200
+_CROWDED = 48
+_ACCURACY = 2 / 3  # as a share of the digits
+_GAP_MARGIN = 3  # by this much the logarithms of a pair of equal multipliers can seem to differ
+
+
+class _Product(NamedTuple):
+    """The monodromy matrix in the orthonormal `basis` is `exp(logs)[:, None] * rows @ turn`."""
+
+    basis: Matrix
+    logs: State
+    rows: Matrix  # upper triangular, with a largest entry of 1 in each row
+    turn: Matrix
+
+    @property
+    def log_diagonal(self) -> State:
+        return self.logs + jnp.log(abs(diagonal(self.rows)))
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiplierJob(AbstractJob):
+    """The complex logarithms of the multipliers of `network` along `states`, largest first."""
+
+    size: int
+    period: int
+
+    def member_bytes(self, batch: Batch) -> int:
+        # A QR step costs far more than its data, so count it as larger to use the threads sooner.
+        return self.size * own_bytes(batch)
+
+    def begin(self, batch: Batch) -> tuple[Complex[Array, "*batch n"], None, None]:
+        def work(
+            logs: Array, network: AbstractNetwork, inputs: Array, states: Cycle, **_: Array
+        ) -> tuple:
+            return _log_multipliers(System.of(network, inputs), states, lanes), False
+
+        dtype = jnp.result_type(batch.unpack()["states"], jnp.complex64)
+        lanes = tile_lanes(batch, self.size, 1, matrices=1)
+        logs = jnp.zeros((*batch.shape, self.size), dtype)
+        return update_in_tiles(work, batch, logs, lanes), None, None
+
+
+def generic_basis(size: int, count: int, lanes: int, dtype: np.dtype) -> Matrix:
+    """Fixed orthonormal columns that no structure of a network is likely to share."""
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(size, count)))[0]
+    return jnp.broadcast_to(jnp.asarray(basis, dtype)[..., None], (size, count, lanes))
+
+
+def _log_multipliers(system: System, states: Cycle, lanes: int) -> Complex[Array, "n lanes"]:
+    n = states.shape[1]
+    first = _one_pass(system, states, generic_basis(n, n, lanes, states.dtype))
+
+    def in_blocks() -> Array:
+        product = _converged(system, states, first)
+        return _log_eigenvalues(product, _cuts(product)[0])
+
+    if n < _CROWDED:
+        return in_blocks()
+    # Many multipliers lie close together, and part slowly. The whole graded matrix often keeps
+    # the small ones anyway, which its determinant shows.
+    whole = _log_eigenvalues(first, jnp.zeros((n - 1, lanes), bool))
+    miss = abs((whole.real - first.log_diagonal).sum(0))
+    kept = jnp.all(miss <= n * jnp.finfo(states.dtype).eps ** _ACCURACY)
+    return jax.lax.cond(kept, lambda: whole, in_blocks)
+
+
+def _one_pass(system: System, states: Cycle, basis: Matrix) -> _Product:
+    """Carry a basis once around the orbit."""
+
+    def absorb(product: _Product, at: PyTree) -> tuple[_Product, None]:
+        state, u = at
+        pushed = system.push(jnp.broadcast_to(state, product.logs.shape), product.basis, u)[1]
+        basis, factor = orthonormalize(pushed)
+        weights = jnp.log(abs(factor)) + product.logs
+        top = weights.max(1)
+        scaled = jnp.sign(factor) * jnp.exp(weights - _finite_or_zero(top)[:, None])
+        rows = matmul(scaled, product.rows)
+        size = abs(rows).max(1)
+        rows = rows / jnp.where(size > 0, size, 1)[:, None]
+        return _Product(basis, top + jnp.log(size), rows, product.turn), None
+
+    eye = identity(len(basis), basis)
+    after = jax.lax.scan(absorb, _Product(basis, 0 * eye[0], eye, eye), (states, system.inputs))[0]
+    return after._replace(turn=matmul(basis.swapaxes(0, 1), after.basis))
+
+
+def _converged(system: System, states: Cycle, first: _Product) -> _Product:
+    """Go round again until the blocks have parted."""
+    eps = float(jnp.finfo(states.dtype).eps)
+
+    def unfinished(carry: tuple[int, _Product]) -> Array:
+        count, product = carry
+        cuts, coupling = _cuts(product)
+        # Each pass weakens a coupling by its gap. Once that has run its course, only noise is left.
+        gaps = abs(jnp.diff(product.log_diagonal, axis=0)) - _GAP_MARGIN
+        fading = ~((count - 1) * gaps >= -math.log(eps))
+        return (count < _MAX_PASSES) & jnp.any(cuts & (coupling > eps**_ACCURACY) & fading)
+
+    def again(carry: tuple[int, _Product]) -> tuple[int, _Product]:
+        return carry[0] + 1, _one_pass(system, states, carry[1].basis)
+
+    return jax.lax.while_loop(unfinished, again, (1, first))[1]
+
+
+def _finite_or_zero(array: Array) -> Array:
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+def _cuts(product: _Product) -> tuple[Bool[Array, "n-1 lanes"], Float[Array, "n-1 lanes"]]:
+    """Between which neighbouring rows a block ends, and how strongly those are still coupled.
+
+    The coupling is zero if the basis vectors before a place span the same space a period later.
+    A run of rows whose scales lie too far apart is cut where it is weakest.
+    """
+    logs, index = product.logs, jnp.arange(len(product.logs))
+    corners = jax.lax.cummax(jax.lax.cummax(abs(product.turn), 0, reverse=True), 1)
+    coupling = diagonal(corners[1:, :-1])
+    weaker, place = coupling < coupling[:, None], index[:-1, None]
+    first = jnp.where(weaker & (place < place[:, None]), place + 1, 0).max(1, initial=0)
+    last = jnp.where(weaker & (place > place[:, None]), place, index[-1]).min(1, initial=len(logs))
+    run = (first[:, None] <= index[:, None]) & (index[:, None] <= last[:, None])
+    run &= jnp.isfinite(logs)
+    spread = jnp.where(run, logs, -jnp.inf).max(1) - jnp.where(run, logs, jnp.inf).min(1)
+    return spread > -math.log(jnp.finfo(logs.dtype).eps) / 2, coupling
+
+
+def _log_eigenvalues(
+    product: _Product, cuts: Bool[Array, "n-1 lanes"]
+) -> Complex[Array, "n lanes"]:
+    block = jnp.cumsum(jnp.pad(cuts, ((1, 0), (0, 0))), 0)
+    together = block[:, None] == block
+    scales = _finite_or_zero(jnp.where(together, product.logs, -jnp.inf).max(1))
+    graded = jnp.exp(product.logs - scales)[:, None] * matmul(product.rows, product.turn)
+    blocks = _finite_or_zero(jnp.where(together, graded, 0))
+    # LAPACK's balancing spoils small eigenvalues if the rows are graded, so grade the columns.
+    values, vectors = each_matrix(jnp.linalg.eig, blocks.swapaxes(0, 1))
+    # An eigenvector is zero outside its own block, which tells whose scale the eigenvalue takes.
+    own_scale = jnp.take_along_axis(scales, abs(vectors).argmax(0), 0)
+    logs = jax.lax.complex(jnp.log(abs(values)) + own_scale, jnp.angle(values))
+    order = jnp.lexsort((-logs.imag, -logs.real), axis=0)
+    valid = jnp.isfinite(product.rows).all((0, 1))
+    return jnp.where(valid, jnp.take_along_axis(logs, order, 0), jnp.nan)

@@ -1,0 +1,1 @@
+"""Arithmetic with outward rounding, on the host, for proofs."""

@@ -1,0 +1,129 @@
+"""Proved facts about matrices: the M-matrix test, spectral radii, definiteness and norms.
+
+Floating point only proposes a witness. The inequality that it must meet is rounded outward.
+"""
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy.sparse.csgraph import connected_components
+
+from .arithmetic import EPSILON, TINY, Interval, above, length_above, product_above
+
+Matrices = Float[np.ndarray, "*batch n n"]
+
+
+def strong_components(links: Bool[np.ndarray, "n n"]) -> list[np.ndarray]:
+    """The indices in each set of nodes that all reach one another."""
+    count, labels = connected_components(links, connection="strong")
+    return [np.flatnonzero(labels == label) for label in range(count)]
+
+
+def approximate_solve(matrices: Matrices, right: np.ndarray) -> np.ndarray:
+    """`numpy.linalg.solve`, with NaN for each singular matrix in place of an error."""
+    try:
+        return np.linalg.solve(matrices, right)
+    except np.linalg.LinAlgError:
+        singular = np.linalg.slogdet(matrices).sign == 0
+        identity = np.eye(matrices.shape[-1])
+        solution = np.linalg.solve(np.where(singular[..., None, None], identity, matrices), right)
+        solution[singular] = np.nan
+        return solution
+
+
+def approximate_inverse(matrices: Matrices) -> Matrices:
+    return approximate_solve(matrices, np.eye(matrices.shape[-1]))
+
+
+def growth_bound(gains: Matrices, weights: Float[np.ndarray, "*batch n"]) -> np.ndarray:
+    """A number q with `gains @ weights <= q * weights`, for nonnegative `gains`.
+
+    It bounds their spectral radius (Collatz and Wielandt). It is infinite for unfit weights.
+    """
+    ratios = above(product_above(gains, weights[..., None])[..., 0] / weights, 1)
+    return np.where((weights > 0) & (ratios >= 0), ratios, np.inf).max(-1, initial=0)
+
+
+def m_matrix_test(gains: Matrices) -> tuple[Bool[np.ndarray, "*batch"], np.ndarray]:
+    """Whether `I - gains` is proved a nonsingular M-matrix, for nonnegative `gains`.
+
+    Returns:
+        The verdict, and positive weights that `gains` shrinks where it is true.
+    """
+    identity, ones = np.eye(gains.shape[-1]), np.ones(gains.shape[-1])
+    weights = approximate_solve(identity - gains, ones)
+    proved = growth_bound(gains, weights) < 1
+    if np.any(~proved & (abs(weights).max(-1, initial=0) > 1e9)):
+        # Weights of very different sizes leave a margin below rounding. Solve again in their scale.
+        scaled = gains * abs(weights[..., None, :] / weights[..., None])
+        second = abs(weights) * approximate_solve(identity - scaled, ones)
+        weights = np.where(proved[..., None], weights, second)
+        proved = growth_bound(gains, weights) < 1
+    return proved, weights
+
+
+def spectral_radius_bound(gains: Matrices) -> Float[np.ndarray, "*batch"]:
+    """A tight upper bound on the spectral radius of nonnegative matrices."""
+    links = (gains != 0).any(tuple(range(gains.ndim - 2)))
+    bound = np.diagonal(gains, axis1=-2, axis2=-1).max(-1, initial=0)
+    for part in strong_components(links):
+        if len(part) > 1:
+            block = gains[..., part[:, None], part]
+            bound = np.maximum(bound, growth_bound(block, perron_vector(block)))
+    return np.where(np.isnan(bound), np.inf, bound)
+
+
+def perron_vector(gains: Matrices) -> Float[np.ndarray, "*batch n"]:
+    """Approximate the positive eigenvector by Noda's inverse iteration."""
+    weights, identity = np.ones(gains.shape[:-1]), np.eye(gains.shape[-1])
+    previous = np.inf
+    for _ in range(60):
+        scaled = gains * weights[..., None, :] / weights[..., None]
+        radius = scaled.sum(-1).max(-1)[..., None, None] + TINY
+        if not np.any(radius < previous * (1 - 1e-14)):
+            break
+        previous = radius
+        shifted = (1 + 1e-12) * identity - scaled / radius
+        weights = weights * approximate_solve(shifted, np.ones(len(identity)))
+        weights = np.maximum(weights / weights.max(-1, keepdims=True), 1e-100)
+    return weights
+
+
+def cholesky_slack(terms: int, neighbours: int) -> float:
+    """The share of its diagonal that a matrix must spare for Cholesky to prove it definite.
+
+    A factorisation that runs to its end is exact for a matrix that differs in entry (i, j) by at
+    most `(terms + 1) u √(a_ii a_jj)`, to first order (Demmel; u is `EPSILON / 2`). Here `terms` is
+    the longest inner product and `neighbours` the most entries in a row.
+    """
+    return (terms + 8) * neighbours * EPSILON
+
+
+def is_positive_definite(matrices: Interval) -> bool:
+    """Whether every symmetric matrix within these intervals is proved positive definite."""
+    size = matrices.shape[-1]
+    centre = np.tril(matrices.centre) + np.tril(matrices.centre, -1).mT
+    diagonal = np.diagonal(centre, axis1=-2, axis2=-1)
+    if not np.all(diagonal > TINY):
+        return False
+    # Gershgorin's bound on the uncertain part, in the scale of the diagonal.
+    radius, scale = matrices.distance_from(centre), np.sqrt(diagonal)
+    spread = product_above(np.maximum(radius, radius.mT), 1 / scale[..., None])[..., 0] * scale
+    shift = above(spread + cholesky_slack(size, size) * diagonal, 4)
+    shifted = centre - shift[..., None] * np.eye(size)
+    try:
+        return bool(np.isfinite(np.linalg.cholesky(shifted)).all())
+    except np.linalg.LinAlgError:
+        return False
+
+
+def norm_bound(matrices: Interval) -> Float[np.ndarray, "*batch"]:
+    """A tight upper bound on the 2-norm of every matrix within these intervals."""
+    crude = length_above(matrices.magnitude, (-2, -1))
+    if not np.all(crude < 1e100):
+        return np.where(crude >= 0, crude, np.inf)
+    centre = Interval.of(matrices.centre)
+    gram, size = centre.mT @ centre, max(matrices.shape[-2:])
+    square = np.linalg.eigvalsh(gram.centre)[..., -1] * (1 + 8 * cholesky_slack(size, size)) + 1e-99
+    if not is_positive_definite(square[..., None, None] * np.eye(gram.shape[-1]) - gram):
+        return crude
+    return above(np.sqrt(square) + length_above(matrices.radius, (-2, -1)), 2)

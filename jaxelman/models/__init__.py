@@ -1,0 +1,1 @@
+"""The equations of every discrete and delayed network, and their activations."""

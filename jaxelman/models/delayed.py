@@ -1,0 +1,324 @@
+"""Continuous-time networks with a delay on each synapse."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ..batching.batches import Batch, take_networks
+from ..core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
+from ..core.fields import construct, member_field
+from .activations import Activations, ActivationsLike, as_activations
+
+
+class Synapses(NamedTuple):
+    """The links of a network, in K layers. K is the most links that any one pair has.
+
+    Entry `[k, i, j]` belongs to a link from neuron j to neuron i. Where the weight is zero there is
+    no link, and the delay means nothing.
+    """
+
+    weights: Float[Array, "*#batch K n n"]
+    delays: Float[Array, "*#batch K n n"]
+
+
+class AbstractDelayedNetwork(eqx.Module):
+    """What `DelayedNetwork` and `MAM` share. Read the links through `synapses`.
+
+        x_i' = -decay_i x_i + sum_j W[i, j] f_j(x_j(t - delays[i, j])) + bias_i + input_i(t)
+
+    Attributes:
+        W: The weights. Rows receive and columns send. It is square unless a pair has several links,
+            in which case K square layers stand side by side.
+        delays: Shaped like W, or (1, 1) if all links share one delay.
+        decay: Each neuron's rate of decay.
+        bias: Each neuron's constant input.
+        activation: Each neuron's f.
+    """
+
+    W: Float[Array, "*#batch n Kn"] = member_field(2)
+    delays: Float[Array, "*#batch #n #Kn"] = member_field(2, "delays")
+    decay: Float[Array, "*#batch n"] = member_field(1)
+    bias: Float[Array, "*#batch n"] = member_field(1)
+    activation: Activations = eqx.field(static=True, kw_only=True)
+
+    @property
+    def size(self) -> int:
+        """The number of neurons."""
+        return len(self.activation.choice)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return Batch.of(network=(self, None)).shape
+
+    def __getitem__(self, index: Any) -> Self:
+        """Pick networks from a batch, as NumPy indexes its axes."""
+        return take_networks(self, index)
+
+    @property
+    def allowed(self) -> Bool[Array | np.ndarray, "n Kn"] | None:
+        """The entries of W that count, or None if all do."""
+        return None
+
+    @property
+    def effective_weights(self) -> Float[Array, "*#batch n Kn"]:
+        """W, with zeros wherever the model allows no link, whatever training has put there."""
+        allowed = self.allowed
+        return self.W if allowed is None else jnp.where(allowed, self.W, 0)
+
+    @property
+    def synapses(self) -> Synapses:
+        """The effective weights and their delays, each as K layers of shape (n, n)."""
+        weights = self.effective_weights
+        delays = jnp.broadcast_to(self.delays, self.delays.shape[:-2] + weights.shape[-2:])
+
+        def layers(wide: Array) -> Array:
+            return wide.reshape(*wide.shape[:-1], -1, self.size).swapaxes(-2, -3)
+
+        return Synapses(layers(weights), layers(delays))
+
+    @classmethod
+    def _from_fields(
+        cls,
+        W: Array,
+        delays: Any,
+        decay: Any,
+        bias: Any,
+        activation: ActivationsLike,
+        **others: Any,
+    ) -> Self:
+        """Check everything but W, and build. `__init__` is taken: it draws random weights."""
+        fields = _neuron_fields(decay, bias, activation, W.shape[-2], W.dtype)
+        network = construct(cls, W=W, delays=_as_delays(delays, W), **fields, **others)
+        Batch.of(network=(network, None))  # raises unless the batch axes broadcast
+        return network
+
+
+class DelayedNetwork(AbstractDelayedNetwork):
+    """A network with any links, self-links included, and a delay on each.
+
+        x_i' = -decay_i x_i + sum_j W[i, j] f_j(x_j(t - delays[i, j])) + bias_i + input_i(t)
+
+    The constructor draws random weights. `from_weights` and `from_synapses` take given ones.
+
+    Args:
+        size: The number of neurons n.
+        delays: One delay for all links, or an (n, n) matrix. Zero is allowed.
+        decay: A rate of zero or more, for all neurons or for each.
+        bias: A constant input, for all neurons or for each.
+        activation: f, as a name, an elementwise function, or a list with one for each neuron.
+        key: A JAX random key.
+    """
+
+    listed: Bool[Array, "*#batch n Kn"] | None = member_field(2, "never")
+
+    def __init__(
+        self,
+        size: int,
+        delays: Any = 1.0,
+        decay: Any = 1.0,
+        bias: Any = 0.0,
+        activation: ActivationsLike = "tanh",
+        *,
+        key: PRNGKeyArray,
+    ):
+        W = _random_weights(as_count("size", size), key)
+        vars(self).update(vars(self.from_weights(W, delays, decay, bias, activation)))
+
+    @classmethod
+    def from_weights(
+        cls,
+        W: Any,
+        delays: Any,
+        decay: Any = 1.0,
+        bias: Any = 0.0,
+        activation: ActivationsLike = "tanh",
+    ) -> Self:
+        """Build a network from W (n, n), whose rows receive and whose columns send.
+
+        Any array may have leading batch axes. A batch of shared delays has shape (..., 1, 1).
+        """
+        W = _as_square(W, float_dtype(W, delays, decay, bias))
+        return cls._from_fields(W, delays, decay, bias, activation, listed=None)
+
+    @classmethod
+    def from_synapses(
+        cls,
+        synapses: Iterable[Sequence[Any]],
+        size: int | None = None,
+        decay: Any = 1.0,
+        bias: Any = 0.0,
+        activation: ActivationsLike = "tanh",
+    ) -> Self:
+        """Build a network from a list of `(source, target, weight, delay)`.
+
+        A pair of neurons may be listed several times. Training changes only the listed links.
+        Without `size`, the highest index in the list belongs to the last neuron.
+        """
+        links = [_as_link(index, link) for index, link in enumerate(synapses)]
+        least = max((max(link[:2]) + 1 for link in links), default=1)
+        n = least if size is None else as_count("size", size, least)
+        counts = collections.defaultdict(itertools.count)
+        rows = np.array([target for _, target, *_ in links], int)
+        columns = np.array([link[0] + n * next(counts[link[:2]]) for link in links], int)
+        weights, delays = ([link[item] for link in links] for item in (2, 3))
+        dtype = float_dtype(weights, delays, decay, bias)
+        weights = as_array("weight of synapses", weights, (len(links),), dtype)
+        delays = as_array("delay of synapses", delays, (len(links),), dtype)
+        require("delay of synapses", delays, lambda delay: delay >= 0, "zero or more")
+        if weights.ndim > 1 or delays.ndim > 1:
+            raise ValueError("synapses holds arrays, but one weight and delay a link was expected")
+        empty = np.zeros((n, n * (columns.max(initial=0) // n + 1)), dtype)
+        with jax.ensure_compile_time_eval():
+            W, delays, listed = (
+                jnp.asarray(empty).at[rows, columns].set(values) for values in (weights, delays, 1)
+            )
+            return cls._from_fields(W, delays, decay, bias, activation, listed=listed > 0)
+
+    @property
+    def allowed(self) -> Bool[Array, "n Kn"] | None:
+        return self.listed
+
+
+class MAM(AbstractDelayedNetwork):
+    """A multidirectional associative memory: a delayed network with no link inside a field.
+
+    The neurons are numbered field by field. The constructor draws random weights.
+
+    Args:
+        fields: The number of neurons in each field.
+        delays: As for `DelayedNetwork`, like the arguments that follow.
+    """
+
+    fields: tuple[int, ...] = eqx.field(static=True, kw_only=True)
+
+    def __init__(
+        self,
+        fields: Sequence[int],
+        delays: Any = 1.0,
+        decay: Any = 1.0,
+        bias: Any = 0.0,
+        activation: ActivationsLike = "tanh",
+        *,
+        key: PRNGKeyArray,
+    ):
+        fields = _as_fields(fields)
+        W = jnp.where(_between(fields), _random_weights(sum(fields), key), 0)
+        vars(self).update(vars(self.from_weights(W, delays, fields, decay, bias, activation)))
+
+    @classmethod
+    def from_weights(
+        cls,
+        W: Any,
+        delays: Any,
+        fields: Sequence[int],
+        decay: Any = 1.0,
+        bias: Any = 0.0,
+        activation: ActivationsLike = "tanh",
+    ) -> Self:
+        """Build a MAM as `DelayedNetwork.from_weights` does. W must be zero inside each field."""
+        fields = _as_fields(fields)
+        W = _as_square(W, float_dtype(W, delays, decay, bias))
+        if sum(fields) != W.shape[-1]:
+            raise ValueError(f"fields {fields} hold {sum(fields)} neurons, but W has {W.shape[-1]}")
+        require("W", W, lambda W: (W == 0) | _between(fields), "0, since it lies inside a field")
+        return cls._from_fields(W, delays, decay, bias, activation, fields=fields)
+
+    @property
+    def allowed(self) -> Bool[np.ndarray, "n n"]:
+        return _between(self.fields)
+
+    def field(self, index: int) -> slice:
+        """The neurons of one field, as in `run.ys[..., mam.field(1)]`."""
+        if not -len(self.fields) <= index < len(self.fields):
+            raise IndexError(f"there is no field {index} among {len(self.fields)} fields")
+        start = sum(self.fields[:index])
+        return slice(start, start + self.fields[index])
+
+    def split(self, states: Float[Array, "*batch n"]) -> tuple[Float[Array, "*batch _"], ...]:
+        """Cut states into one array for each field."""
+        if np.shape(states)[-1:] != (self.size,):
+            shape = np.shape(states)
+            raise ValueError(f"states has shape {shape}, but (..., {self.size}) was expected")
+        return tuple(jnp.split(jnp.asarray(states), np.cumsum(self.fields[:-1]), axis=-1))
+
+
+def require_delayed(network: Any) -> None:
+    if not isinstance(network, AbstractDelayedNetwork):
+        found = type(network).__name__
+        raise TypeError(f"network is a {found}, but a DelayedNetwork or a MAM was expected")
+
+
+def _as_fields(fields: Sequence[int]) -> tuple[int, ...]:
+    if np.ndim(fields) != 1 or len(fields) < 2:
+        raise ValueError(f"fields is {fields!r}, but the sizes of two or more fields were expected")
+    return tuple(as_count(f"fields[{index}]", size) for index, size in enumerate(fields))
+
+
+def _between(fields: tuple[int, ...]) -> Bool[np.ndarray, "n n"]:
+    """Which pairs of neurons lie in different fields."""
+    owner = np.repeat(np.arange(len(fields)), fields)
+    return owner[:, None] != owner
+
+
+def _random_weights(size: int, key: PRNGKeyArray) -> Float[Array, "n n"]:
+    """Normal with variance 1/n, which gives a spectral radius near 1."""
+    return jax.random.normal(as_key(key), (size, size)) / math.sqrt(size)
+
+
+def _as_square(W: Any, dtype: np.dtype) -> Float[Array, "*batch n n"]:
+    W = as_array("W", W, ("n", "n"), dtype)
+    if W.shape[-2] != W.shape[-1]:
+        raise ValueError(f"W has shape {W.shape}, but a square matrix was expected")
+    return W
+
+
+def _as_link(index: int, link: Sequence[Any]) -> tuple[int, int, Any, Any]:
+    name = f"synapses[{index}]"
+    if not hasattr(link, "__len__") or len(link) != 4:
+        raise ValueError(f"{name} is {link!r}, but (source, target, weight, delay) was expected")
+    source, target, weight, delay = link
+    source = as_count(f"the source of {name}", source, 0)
+    return source, as_count(f"the target of {name}", target, 0), weight, delay
+
+
+def _as_delays(value: Any, W: Array) -> Float[Array, "*batch #n #Kn"]:
+    delays = as_array("delays", value, (), W.dtype)
+    require("delays", delays, lambda delays: delays >= 0, "zero or more")
+    if delays.ndim == 0:
+        with jax.ensure_compile_time_eval():
+            return delays.reshape(1, 1)
+    if delays.shape[-2:] not in ((1, 1), W.shape[-2:]):
+        raise ValueError(
+            f"delays has shape {delays.shape}, but a number, (..., {W.shape[-2]}, {W.shape[-1]}) "
+            "or, for a batch of shared delays, (..., 1, 1) was expected"
+        )
+    return delays
+
+
+def _neuron_fields(
+    decay: Any, bias: Any, activation: ActivationsLike, size: int, dtype: np.dtype
+) -> dict[str, Any]:
+    decay = per_neuron("decay", decay, size, dtype)
+    require("decay", decay, lambda decay: decay >= 0, "zero or more")
+    return {
+        "decay": decay,
+        "bias": per_neuron("bias", bias, size, dtype),
+        "activation": as_activations("activation", activation, size),
+    }
+
+
+def per_neuron(name: str, value: Any, size: int, dtype: np.dtype) -> Float[Array, "*batch n"]:
+    """Convert a number, or an array whose last axis has size 1 or n, to a value for each neuron."""
+    array = as_array(name, value, (), dtype)
+    if array.shape[-1:] in ((), (1,)):
+        broadcast = np.broadcast_to if is_concrete(array) else jnp.broadcast_to
+        array = broadcast(array, (*array.shape[:-1], size))
+    return as_array(name, array, (size,), dtype)

@@ -1,0 +1,264 @@
+"""Elman networks: classical, modified, and with output feedback."""
+
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from ..core.checks import as_array, as_count, as_key, float_dtype
+from ..core.fields import member_field
+from .activations import Activations, ActivationsLike, as_activations
+from .base import AbstractNetwork, assemble
+from .layer import as_bias, as_factor, clip_factor, fire, leave_room, random_weight, remember
+from .layered.firing import Circuit
+from .layered.graph import INPUT, Edge, wire
+from .layered.network import LayeredNetwork
+from .layered.unrolling import unroll
+
+
+class AbstractElman(AbstractNetwork):
+    """The hidden layer and the readout that both kinds of Elman network have."""
+
+    steps_tiles: ClassVar[bool] = True
+
+    A: Float[Array, "*#batch n n"] = member_field(2)
+    B: Float[Array, "*#batch n r"] = member_field(2)
+    C: Float[Array, "*#batch m n"] | None = member_field(2)
+    alpha: Float[Array, "*#batch"] = member_field(0, "alpha")
+    hidden_bias: Float[Array, "*#batch n"] = member_field(1)
+    output_bias: Float[Array, "*#batch m"] = member_field(1)
+    activation: Activations = eqx.field(static=True, kw_only=True)
+    output_activation: Activations = eqx.field(static=True, kw_only=True)
+
+    @property
+    def in_size(self) -> int:
+        return self.B.shape[-1]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.activation.choice)
+
+    @property
+    def out_size(self) -> int:
+        return len(self.output_activation.choice)
+
+    @property
+    def calls_user_code(self) -> bool:
+        return not (self.activation.is_built_in and self.output_activation.is_built_in)
+
+    def hidden(self, context: Float[Array, " n"], u: Float[Array, " r"]) -> Float[Array, " n"]:
+        """The hidden layer's value x."""
+        return fire(self.activation, self.hidden_bias, [(self.B, u), (self.A, context)])
+
+    def as_layered(self) -> LayeredNetwork:
+        """The same network with the same state, as a graph of the layers "hidden" and "output"."""
+        graph, weights, biases, alphas, _ = self._circuit()
+        if self.C is None:
+            identity = np.eye(self.hidden_size, dtype=self.A.dtype)
+            with jax.ensure_compile_time_eval():
+                weights = {**weights, ("hidden", "output", 0): jnp.asarray(identity)}
+        return assemble(LayeredNetwork, graph=graph, weights=weights, biases=biases, alphas=alphas)
+
+    def unroll(
+        self, inputs: Float[Array, "time r"], state: Float[Array, " state"]
+    ) -> tuple[Float[Array, "time m"], Float[Array, " state"]]:
+        return unroll(self._circuit(), inputs, state)
+
+    def _circuit(self) -> Circuit:
+        weights = {
+            (INPUT, "hidden", 0): self.B,
+            ("hidden", "hidden", 1): self.A,
+            ("hidden", "output", 0): self.C,
+        }
+        alphas = {"hidden": self.alpha}
+        if isinstance(self, OHFElman):
+            weights["output", "output", 1], alphas["output"] = self.D, self.gamma
+        activations = {"hidden": self.activation, "output": self.output_activation}
+        graph = wire(self.in_size, activations, map(Edge._make, weights), "output")
+        biases = {"hidden": self.hidden_bias, "output": self.output_bias}
+        return Circuit(graph, weights, biases, alphas)
+
+
+class Elman(AbstractElman):
+    """An Elman network, whose state is its context s.
+
+        x = f(A s + B u + hidden_bias);   y = g(C x + output_bias);   s' = alpha s + x
+
+    The constructor draws random weights and zero biases. `from_weights` takes given ones.
+
+    Args:
+        in_size: The number of inputs r.
+        hidden_size: The number of hidden neurons n.
+        out_size: The number of outputs m.
+        alpha: In [0, 1). Zero gives the classical network, and more the modified one.
+        activation: f, as a name, an elementwise function, or a list with one for each neuron.
+        output_activation: g, likewise.
+        key: A JAX random key.
+    """
+
+    def __init__(
+        self,
+        in_size: int,
+        hidden_size: int,
+        out_size: int,
+        alpha: ArrayLike = 0.0,
+        activation: ActivationsLike = "tanh",
+        output_activation: ActivationsLike = "identity",
+        *,
+        key: PRNGKeyArray,
+    ):
+        A, B, C, _ = _random_weights(in_size, hidden_size, out_size, key)
+        drawn = self.from_weights(A, B, C, alpha, None, None, activation, output_activation)
+        vars(self).update(vars(drawn), A=leave_room(A, drawn.alpha))
+
+    @classmethod
+    def from_weights(
+        cls,
+        A: Any,
+        B: Any,
+        C: Any = None,
+        alpha: Any = 0.0,
+        hidden_bias: Any = None,
+        output_bias: Any = None,
+        activation: ActivationsLike = "tanh",
+        output_activation: ActivationsLike = "identity",
+    ) -> Self:
+        """Build a network from A (n, n), B (n, r) and C (m, n). Without C, y = x.
+
+        Rows receive and columns send. Any array, alpha too, may have leading batch axes.
+        """
+        dtype = float_dtype(A, B, C, hidden_bias, output_bias)
+        fields = _checked(
+            A, B, C, alpha, hidden_bias, output_bias, activation, output_activation, dtype
+        )
+        return assemble(cls, **fields)
+
+    @property
+    def rest_state(self) -> Float[np.ndarray, " n"]:
+        return np.zeros(self.hidden_size, self.A.dtype)
+
+    def step(
+        self, state: Float[Array, " n"], u: Float[Array, " r"]
+    ) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
+        x = self.hidden(state, u)
+        y = fire(self.output_activation, self.output_bias, [(self.C, x)])
+        return remember(self.alpha, state, x), y
+
+
+class OHFElman(AbstractElman):
+    """An Elman network with output feedback, whose state is s followed by the output context r.
+
+        y = g(C x + D r + output_bias);   r' = gamma r + y
+
+    The hidden layer and the arguments are those of `Elman`, and gamma lies in [0, 1).
+    """
+
+    D: Float[Array, "*#batch m m"] = member_field(2)
+    gamma: Float[Array, "*#batch"] = member_field(0, "alpha")
+
+    def __init__(
+        self,
+        in_size: int,
+        hidden_size: int,
+        out_size: int,
+        alpha: ArrayLike = 0.0,
+        gamma: ArrayLike = 0.0,
+        activation: ActivationsLike = "tanh",
+        output_activation: ActivationsLike = "identity",
+        *,
+        key: PRNGKeyArray,
+    ):
+        A, B, C, D = _random_weights(in_size, hidden_size, out_size, key)
+        drawn = self.from_weights(
+            A, B, C, D, alpha, gamma, activation=activation, output_activation=output_activation
+        )
+        vars(self).update(vars(drawn), A=leave_room(A, drawn.alpha), D=leave_room(D, drawn.gamma))
+
+    @classmethod
+    def from_weights(
+        cls,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        alpha: Any = 0.0,
+        gamma: Any = 0.0,
+        hidden_bias: Any = None,
+        output_bias: Any = None,
+        activation: ActivationsLike = "tanh",
+        output_activation: ActivationsLike = "identity",
+    ) -> Self:
+        """Build a network as `Elman.from_weights` does, with the feedback D (m, m)."""
+        dtype = float_dtype(A, B, C, D, hidden_bias, output_bias)
+        fields = _checked(
+            A, B, C, alpha, hidden_bias, output_bias, activation, output_activation, dtype
+        )
+        m = fields["output_bias"].shape[-1]
+        fields.update(D=as_array("D", D, (m, m), dtype), gamma=as_factor("gamma", gamma, dtype))
+        return assemble(cls, **fields)
+
+    @property
+    def rest_state(self) -> Float[np.ndarray, " n+m"]:
+        return np.zeros(self.hidden_size + self.out_size, self.A.dtype)
+
+    @property
+    def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
+        if not self.output_activation.is_identity:
+            return None
+        identity = jnp.eye(self.out_size, dtype=self.D.dtype)
+        lanes = tuple(range(2, self.D.ndim))
+        return self.D + jnp.expand_dims(identity, lanes) * clip_factor(self.gamma)
+
+    def step(
+        self, state: Float[Array, " n+m"], u: Float[Array, " r"]
+    ) -> tuple[Float[Array, " n+m"], Float[Array, " m"]]:
+        s, r = state[: self.hidden_size], state[self.hidden_size :]
+        x = self.hidden(s, u)
+        y = fire(self.output_activation, self.output_bias, [(self.C, x), (self.D, r)])
+        return jnp.concatenate([remember(self.alpha, s, x), remember(self.gamma, r, y)]), y
+
+
+def _random_weights(
+    in_size: int, hidden_size: int, out_size: int, key: PRNGKeyArray
+) -> list[Array]:
+    r = as_count("in_size", in_size)
+    n = as_count("hidden_size", hidden_size)
+    m = as_count("out_size", out_size)
+    shapes = (n, n), (n, r), (m, n), (m, m)
+    return [
+        random_weight(part, *shape)
+        for part, shape in zip(jax.random.split(as_key(key), 4), shapes, strict=True)
+    ]
+
+
+def _checked(
+    A: Any,
+    B: Any,
+    C: Any,
+    alpha: Any,
+    hidden_bias: Any,
+    output_bias: Any,
+    activation: ActivationsLike,
+    output_activation: ActivationsLike,
+    dtype: np.dtype,
+) -> dict[str, Any]:
+    """The fields of `AbstractElman`."""
+    A = as_array("A", A, ("n", "n"), dtype)
+    n = A.shape[-1]
+    if A.shape[-2] != n:
+        raise ValueError(f"A has shape {A.shape}, but a square matrix was expected")
+    C = None if C is None else as_array("C", C, ("m", n), dtype)
+    m = n if C is None else C.shape[-2]
+    return {
+        "A": A,
+        "B": as_array("B", B, (n, "r"), dtype),
+        "C": C,
+        "alpha": as_factor("alpha", alpha, dtype),
+        "hidden_bias": as_bias("hidden_bias", hidden_bias, n, dtype),
+        "output_bias": as_bias("output_bias", output_bias, m, dtype),
+        "activation": as_activations("activation", activation, n),
+        "output_activation": as_activations("output_activation", output_activation, m),
+    }

@@ -1,0 +1,106 @@
+"""Stacks of GRU or LSTM layers, with PyTorch's equations and its order of gates."""
+
+from typing import ClassVar, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import sigmoid
+from jaxtyping import Array, Float
+
+from ..batching.linalg import matvec
+from ..core.fields import member_field
+from .base import AbstractNetwork
+from .layer import apply_to_rows, join
+
+# A layer's state: (h,) for a GRU, and (h, c) for an LSTM.
+Carry = tuple[Array, ...]
+
+
+class GatedLayer(eqx.Module):
+    """One layer's parameters, under PyTorch's names. `weight_hr` is an LSTM's projection."""
+
+    weight_ih: Float[Array, "*#batch gates r"] = member_field(2)
+    weight_hh: Float[Array, "*#batch gates h"] = member_field(2)
+    bias_ih: Float[Array, "*#batch gates"] = member_field(1)
+    bias_hh: Float[Array, "*#batch gates"] = member_field(1)
+    weight_hr: Float[Array, "*#batch h c"] | None = member_field(2, default=None)
+
+    def advance(self, carry: Carry, drive: Float[Array, " gates"]) -> Carry:
+        """The next state, given the input's share of the gates."""
+        own = matvec(self.weight_hh, carry[0]) + self.bias_hh
+        if len(carry) == 1:
+            (r_in, z_in, n_in), (r_own, z_own, n_own) = jnp.split(drive, 3), jnp.split(own, 3)
+            new = jnp.tanh(n_in + sigmoid(r_in + r_own) * n_own)
+            return (new + sigmoid(z_in + z_own) * (carry[0] - new),)
+        admit, keep, new, show = jnp.split(drive + own, 4)
+        c = sigmoid(keep) * carry[1] + sigmoid(admit) * jnp.tanh(new)
+        h = sigmoid(show) * jnp.tanh(c)
+        return h if self.weight_hr is None else matvec(self.weight_hr, h), c
+
+    def unroll(self, carry: Carry, inputs: Float[Array, "time r"]) -> tuple[Carry, Array]:
+        def advance(carry: Carry, drive: Array) -> tuple[Carry, Array]:
+            carry = self.advance(carry, drive)
+            return carry, carry[0]
+
+        return jax.lax.scan(advance, carry, apply_to_rows(self.weight_ih, inputs) + self.bias_ih)
+
+
+class GatedNetwork(AbstractNetwork):
+    """The network that `from_torch` makes of a GRU or an LSTM.
+
+    The state is one vector: h of each layer and then, for an LSTM, c of each layer.
+    """
+
+    steps_tiles: ClassVar[bool] = True
+
+    layers: tuple[GatedLayer, ...]
+    readout_weight: Float[Array, "*#batch m h"] | None = member_field(2)
+    readout_bias: Float[Array, "*#batch m"] | None = member_field(1)
+    kind: Literal["GRU", "LSTM"] = eqx.field(static=True, kw_only=True)
+    carry_sizes: tuple[int, ...] = eqx.field(static=True, kw_only=True)
+
+    @property
+    def in_size(self) -> int:
+        return self.layers[0].weight_ih.shape[-1]
+
+    @property
+    def calls_user_code(self) -> bool:
+        return False
+
+    @property
+    def rest_state(self) -> Float[np.ndarray, " n"]:
+        return np.zeros(len(self.layers) * sum(self.carry_sizes), self.layers[0].weight_hh.dtype)
+
+    def step(
+        self, state: Float[Array, " n"], u: Float[Array, " r"]
+    ) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
+        carries, x = [], u
+        for layer, carry in zip(self.layers, self._unpack(state), strict=True):
+            carries.append(layer.advance(carry, matvec(layer.weight_ih, x) + layer.bias_ih))
+            x = carries[-1][0]
+        return _pack(carries), self._read_out(x)
+
+    def unroll(
+        self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
+    ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:
+        carries, xs = [], inputs
+        for layer, carry in zip(self.layers, self._unpack(state), strict=True):
+            carry, xs = layer.unroll(carry, xs)
+            carries.append(carry)
+        return jax.vmap(self._read_out)(xs), _pack(carries)
+
+    def _read_out(self, h: Float[Array, " h"]) -> Float[Array, " m"]:
+        if self.readout_weight is None or self.readout_bias is None:
+            return h
+        return matvec(self.readout_weight, h) + self.readout_bias
+
+    def _unpack(self, state: Float[Array, " n"]) -> list[Carry]:
+        depth = len(self.layers)
+        pieces = jax.lax.split(state, np.repeat(self.carry_sizes, depth).tolist())
+        return [tuple(pieces[index::depth]) for index in range(depth)]
+
+
+def _pack(carries: list[Carry]) -> Float[Array, " n"]:
+    return join([piece for pieces in zip(*carries, strict=True) for piece in pieces])

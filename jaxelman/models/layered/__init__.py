@@ -1,0 +1,1 @@
+"""Graphs of layers with delayed links: their wiring, one step, and a whole run."""

@@ -1,0 +1,339 @@
+"""Networks of named layers, joined by links with any whole delay."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ...core.checks import as_array, as_count, as_key, float_dtype
+from ...core.fields import member_field
+from ..activations import ActivationsLike, as_activations
+from ..base import AbstractNetwork
+from ..layer import as_bias, as_factor, leave_room, random_weight
+from .firing import Circuit, one_by_one
+from .graph import INPUT, Edge, Graph, Names, Split, wire
+from .unrolling import unroll
+
+MAX_DELAY = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
+    """A layer of a `LayeredNetwork`: `x = activation(bias + the sum over its links)`.
+
+    Attributes:
+        size: The number of neurons.
+        activation: A name, an elementwise function, or a list with one for each neuron.
+        alpha: A context factor in [0, 1). Delayed links out of the layer then read its context
+            `c(k) = alpha c(k - 1) + x(k)` in place of x. None is a zero that is never trained.
+        bias: A number or a vector. Zero by default.
+    """
+
+    size: int
+    activation: ActivationsLike = "tanh"
+    alpha: Any = None
+    bias: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Link:
+    """A link of a `LayeredNetwork`, which adds `weight @ source(k - delay)` to its target.
+
+    Attributes:
+        source: A layer's name, or "input".
+        target: A layer's name.
+        delay: A whole number of steps. With 0 the link reads the source's value x(k). With more
+            it reads the context c(k - delay), which is x(k - delay) if the source has no alpha.
+        weight: A matrix (target size, source size). Random by default.
+    """
+
+    source: str
+    target: str
+    delay: int = 0
+    weight: Any = None
+
+
+class LayeredNetwork(AbstractNetwork):
+    """Named layers joined by forward, bypass, feedback and lateral links.
+
+    The state is one vector. For the input and then each layer in firing order, it holds
+    c(k - 1), ..., c(k - d), where d is the longest delay out of that source. `state_layout` says
+    where. A network with no delay holds its last input. Any weight, bias or alpha may have leading
+    batch axes.
+
+    Args:
+        in_size: The number of inputs.
+        layers: The layers by name, in any order.
+        links: The links, in any order. Every loop needs a delay.
+        output: The name of the layer whose value is y.
+        key: A JAX random key, needed unless every link has a weight.
+
+    Attributes:
+        weights: The matrices, by `(source, target, delay)`.
+        biases: The biases, by layer.
+        alphas: The context factors of the layers that have one. They are clipped on use.
+    """
+
+    steps_tiles: ClassVar[bool] = True
+
+    weights: dict[tuple[str, str, int], Float[Array, "*#batch _ _"]] = member_field(2)
+    biases: dict[str, Float[Array, "*#batch _"]] = member_field(1)
+    alphas: dict[str, Float[Array, "*#batch"]] = member_field(0, "alpha")
+    graph: Graph = eqx.field(static=True, kw_only=True)
+
+    def __init__(
+        self,
+        in_size: int,
+        layers: Mapping[str, Layer],
+        links: Iterable[Link],
+        output: str,
+        *,
+        key: PRNGKeyArray | None = None,
+    ):
+        links = list(links)
+        _check_types(layers, links)
+        given = {_edge(link): link.weight for link in links}
+        activations = {
+            name: as_activations(
+                f"the activation of layer {name!r}",
+                layer.activation,
+                as_count(f"the size of layer {name!r}", layer.size),
+            )
+            for name, layer in layers.items()
+        }
+        self.graph = wire(as_count("in_size", in_size), activations, map(_edge, links), output)
+        dtype = float_dtype(list(given.values()), [layer.bias for layer in layers.values()])
+        self.biases = {
+            name: as_bias(f"the bias of layer {name!r}", layer.bias, layer.size, dtype)
+            for name, layer in layers.items()
+        }
+        self.alphas = {
+            name: as_factor(f"the alpha of layer {name!r}", layer.alpha, dtype)
+            for name, layer in layers.items()
+            if layer.alpha is not None
+        }
+        self.weights = _weights(self.graph, given, self.alphas, dtype, key)
+
+    def __check_init__(self) -> None:
+        _ = self.batch_shape  # raises unless the batch axes broadcast
+
+    @classmethod
+    def stack(
+        cls,
+        in_size: int,
+        sizes: Sequence[int],
+        activation: ActivationsLike = "tanh",
+        output_activation: ActivationsLike = "identity",
+        *,
+        feedback: tuple[int, int] | None = None,
+        alpha: Any = None,
+        key: PRNGKeyArray,
+    ) -> Self:
+        """A stack of layers named "layer1", "layer2" and so on, of which the last is the output.
+
+        Args:
+            in_size: The number of inputs.
+            sizes: The size of each layer.
+            activation: That of every layer but the last.
+            output_activation: That of the last layer.
+            feedback: `(q, p)` adds a link with delay 1 from layer q to layer p, counted from 1.
+            alpha: The context factor of layer q.
+            key: A JAX random key.
+        """
+        names = [f"layer{index + 1}" for index in range(as_count("len(sizes)", len(sizes)))]
+        layers = {name: Layer(size, activation) for name, size in zip(names, sizes, strict=True)}
+        layers[names[-1]] = Layer(sizes[-1], output_activation)
+        links = [Link(*pair) for pair in itertools.pairwise([INPUT, *names])]
+        if feedback is not None:
+            q, p = _as_feedback(feedback, len(names))
+            layers[names[q - 1]] = dataclasses.replace(layers[names[q - 1]], alpha=alpha)
+            links.append(Link(names[q - 1], names[p - 1], delay=1))
+        elif alpha is not None:
+            raise ValueError("alpha is given, but without feedback no link reads a context")
+        return cls(in_size, layers, links, names[-1], key=key)
+
+    @classmethod
+    def jordan(
+        cls,
+        in_size: int,
+        hidden_size: int,
+        out_size: int,
+        alpha: Any = 0.0,
+        activation: ActivationsLike = "tanh",
+        output_activation: ActivationsLike = "identity",
+        *,
+        key: PRNGKeyArray,
+    ) -> Self:
+        """A Jordan network: the layer "hidden" reads the context of the layer "output"."""
+        layers = {
+            "hidden": Layer(hidden_size, activation),
+            "output": Layer(out_size, output_activation, alpha),
+        }
+        links = [Link(INPUT, "hidden"), Link("hidden", "output"), Link("output", "hidden", 1)]
+        return cls(in_size, layers, links, "output", key=key)
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        """The layers in firing order, with their `Activations`, alpha (or None) and bias."""
+        sizes, activations = self.graph.sizes, self.graph.activations
+        return {
+            name: Layer(sizes[name], activations[name], self.alphas.get(name), self.biases[name])
+            for name in self.firing_order
+        }
+
+    @property
+    def links(self) -> tuple[Link, ...]:
+        """The links with their weights, in the firing order of their targets."""
+        edges = (edge for name in self.firing_order for edge in self.graph.incoming[name])
+        return tuple(Link(*edge, self.weights[edge]) for edge in edges)
+
+    @property
+    def output(self) -> str:
+        return self.graph.output
+
+    @property
+    def in_size(self) -> int:
+        return self.graph.in_size
+
+    @property
+    def out_size(self) -> int:
+        return self.graph.sizes[self.output]
+
+    @property
+    def firing_order(self) -> Names:
+        """An order in which the layers can fire one at a time."""
+        return self.graph.firing_order
+
+    @property
+    def stages(self) -> tuple[Names, ...]:
+        """The groups of layers that can fire together, in order."""
+        return self.graph.stages
+
+    @property
+    def split(self) -> Split:
+        """The feedforward `front`, the recurrent `cores`, what lies `between`, and the `back`."""
+        return self.graph.split
+
+    @property
+    def state_layout(self) -> dict[tuple[str, int], slice]:
+        """Maps `(source, d)` to the slice of the state that a link with delay d reads."""
+        sizes = self.graph.sizes
+        return {
+            (name, index + 1): slice(start, start + sizes[name])
+            for name, span in self.graph.spans.items()
+            for index, start in enumerate(range(span.start, span.stop, sizes[name]))
+        }
+
+    @property
+    def rest_state(self) -> Float[np.ndarray, " n"]:
+        return np.zeros(self.graph.state_size, self.biases[self.output].dtype)
+
+    @property
+    def calls_user_code(self) -> bool:
+        return not all(kind.is_built_in for kind in self.graph.activations.values())
+
+    @property
+    def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
+        return self._circuit.linear_loop()
+
+    def as_layered(self) -> Self:
+        """The network itself, so that Elman networks and graphs can be read alike."""
+        return self
+
+    def step(
+        self, state: Float[Array, " n"], u: Float[Array, " r"], *, in_stages: bool = False
+    ) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
+        """Advance by one input, firing one layer at a time, or a stage at a time if `in_stages`."""
+        stages = self.stages if in_stages else one_by_one(self.firing_order)
+        return self._circuit.step(stages, state, u)
+
+    def unroll(
+        self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
+    ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:
+        return unroll(self._circuit, inputs, state)
+
+    def describe(self) -> str:
+        """The layers, the links, the firing order and the split, as text."""
+
+        def groups(groups: Iterable[Names]) -> str:
+            return ", ".join(f"[{', '.join(group)}]" for group in groups)
+
+        front, cores, between, back = self.split
+        rows = {
+            "layers": ", ".join(
+                f"{name} ({layer.size}, {layer.activation}"
+                + (")" if layer.alpha is None else ", context)")
+                for name, layer in self.layers.items()
+            ),
+            "links": ", ".join(str(_edge(link)) for link in self.links),
+            "firing order": ", ".join(self.firing_order),
+            "stages": groups(self.stages),
+            "front": ", ".join(front),
+            "cores": groups(cores),
+            "between": ", ".join(between),
+            "back": ", ".join(back),
+        }
+        title = (
+            f"LayeredNetwork: {self.in_size} in, {self.out_size} out from {self.output}, "
+            f"{self.graph.state_size} in the state"
+        )
+        return "\n".join(
+            [title, *(f"  {row + ':':14}{text}" for row, text in rows.items() if text)]
+        )
+
+    def __repr__(self) -> str:
+        return self.describe()
+
+    @property
+    def _circuit(self) -> Circuit:
+        return Circuit(self.graph, self.weights, self.biases, self.alphas)
+
+
+def _check_types(layers: Any, links: list[Any]) -> None:
+    if not (isinstance(layers, Mapping) and all(isinstance(x, Layer) for x in layers.values())):
+        raise TypeError(f"layers is {layers!r}, but a dict of Layers by name was expected")
+    for link in links:
+        if not isinstance(link, Link):
+            raise TypeError(f"links holds {link!r}, but Link(source, target) was expected")
+
+
+def _as_feedback(feedback: Any, count: int) -> tuple[int, int]:
+    if np.shape(feedback) == (2,):
+        q, p = (as_count("a layer number in feedback", number) for number in feedback)
+        if p <= q <= count:
+            return q, p
+    raise ValueError(f"feedback is {feedback}, but (q, p) with p <= q <= {count} was expected")
+
+
+def _edge(link: Link) -> Edge:
+    name = f"the delay of link {link.source} -> {link.target}"
+    delay = as_count(name, link.delay, minimum=0)
+    if delay > MAX_DELAY:
+        raise ValueError(f"{name} is {delay}, but it must be at most {MAX_DELAY}")
+    return Edge(link.source, link.target, delay)
+
+
+def _weights(
+    graph: Graph,
+    given: dict[Edge, Any],
+    alphas: dict[str, Array],
+    dtype: np.dtype,
+    key: PRNGKeyArray | None,
+) -> dict[tuple[str, str, int], Array]:
+    """Check the weights that are given, and draw the others."""
+    weights = {}
+    for index, edge in enumerate(graph.edges):
+        weight, shape = given[edge], (graph.sizes[edge.target], graph.sizes[edge.source])
+        if weight is None:
+            if key is None:
+                raise ValueError(f"link {edge} has no weight, so a key is needed to draw one")
+            weight = random_weight(jax.random.fold_in(as_key(key), index), *shape)
+            if edge.delay and edge.source in alphas:
+                weight = leave_room(weight, alphas[edge.source])
+        weights[tuple(edge)] = as_array(f"the weight of link {edge}", weight, shape, dtype)
+    return weights

@@ -1,1 +1,0 @@
-"""Periodic orbits of anything with a `step`."""

@@ -1,0 +1,1 @@
+"""Does a discrete network forget its start, under every input?"""

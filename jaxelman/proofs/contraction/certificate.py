@@ -1,0 +1,228 @@
+"""What holds for a discrete network under every input."""
+
+import dataclasses
+import math
+
+import numpy as np
+import scipy.linalg
+
+from ...intervals.arithmetic import Interval, above, length_above, product_above
+from ...intervals.matrix_bounds import growth_bound, m_matrix_test, spectral_radius_bound
+from ...models.elman import AbstractElman, OHFElman
+from ..papers.elman import (
+    hidden_conditions,
+    loop_conditions,
+    output_conditions,
+    theorems_that_apply,
+)
+from ..report import Condition, at_most, report, verdict
+from ..step_form import Core, Provable, StepForm, host_form
+from .weighted_norm import Metric, prove_metric
+
+# Where the rates of the transient bounds lie between the contraction factor and 1.
+_RATE_SHARES = (0.9, 0.5, 0.2, 0.05, 1e-2, 1e-3, 1e-5)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LoopBounds:
+    """Upper bounds on one recurrent core's factor per step. Infinity means none was found.
+
+    Attributes:
+        layers: The core's layers.
+        one_norm_factor: From the column sums of its comparison matrix, as in A4.
+        comparison_factor: From that matrix's spectral radius, as in A5.
+        signed_factor: From a weighted 2-norm, which sees the signs of the weights.
+        bounded: Whether its state is proved to stay bounded, however the activations saturate.
+    """
+
+    layers: str
+    one_norm_factor: float = np.inf
+    comparison_factor: float = np.inf
+    signed_factor: float = np.inf
+    bounded: bool = False
+
+    @property
+    def contraction(self) -> float:
+        return min(self.one_norm_factor, self.comparison_factor, self.signed_factor)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Certificate:
+    """What is proved of a discrete network under every input. False means not proved.
+
+    Attributes:
+        model: The kind of network.
+        period: The input's period, if the claims are for one period only.
+        exists: Every periodic input has an orbit with its period.
+        unique: There is one such orbit, and every run converges to it.
+        contraction: Two runs with one input approach each other at any factor per step above this.
+            It shows that only when below 1.
+        comparison_factor: The same from the comparison matrix alone: alpha + ρ(L |A|).
+        conditions: The paper's assumptions by label. A layered network has A2, A4 and A5.
+        theorems: The numbers of the paper's theorems that apply.
+        loops: The factors of each recurrent core.
+        comparison: The matrix M with `|s'| <= M |s|` for the difference s of two runs.
+        transients: Rows `(c, rate)`. After k steps the Euclidean distance between two runs is at
+            most `c * rate ** k` times what it was. `transient_steps` reads them.
+        reason: Why a claim is not proved.
+    """
+
+    model: str
+    period: int | None
+    exists: bool
+    unique: bool
+    contraction: float
+    comparison_factor: float
+    conditions: dict[str, Condition]
+    theorems: tuple[int, ...]
+    loops: tuple[LoopBounds, ...]
+    comparison: np.ndarray | None
+    transients: np.ndarray
+    reason: str
+
+    def transient_steps(self, size: float, start: float = 1.0) -> int | float:
+        """The steps after which a distance `start` from the orbit stays at or below `size`.
+
+        It is infinite unless the network is proved to contract.
+        """
+        if not (size > 0 and 0 < start < math.inf):
+            raise ValueError(f"size and start are {size} and {start}, but both must be positive")
+        if not len(self.transients):
+            return math.inf
+        overshoot, rate = (Interval.of(column).log() for column in self.transients.T)
+        fall = overshoot + Interval.of(start).log() - Interval.of(min(size, 1e308)).log()
+        return max(math.ceil((fall / -rate).high.min()), 0)
+
+    def __repr__(self) -> str:
+        any_period = self.unique or self.period is None
+        inputs = "periodic input" if any_period else f"input of period {self.period}"
+        if self.unique:
+            claim = f"every {inputs} has one orbit, which attracts every run"
+        else:
+            claim = f"every {inputs} has an orbit" if self.exists else "no orbit is proved"
+        claims = {
+            "exists": verdict(self.exists),
+            "unique": verdict(self.unique),
+            "contraction": f"{at_most(self.contraction)} per step" * (self.contraction < np.inf),
+            "transient": f"falls 1e6-fold within {self.transient_steps(1e-6)} steps" * self.unique,
+            "reason": self.reason,
+        }
+        loops = {
+            f"loop {loop.layers}": f"{at_most(loop.comparison_factor)} by the comparison matrix, "
+            f"{at_most(loop.signed_factor)} by a weighted 2-norm"
+            for loop in self.loops
+            if loop.contraction < np.inf
+        }
+        applying = ", ".join(map(str, self.theorems)) or "none"
+        paper = {"the paper's theorems that apply:": applying * ("A1" in self.conditions)}
+        return report(f"{self.model}: {claim}", claims, loops, self.conditions, paper)
+
+
+def certify_discrete(network: Provable, period: int | None) -> Certificate:
+    form = host_form(network)
+    cores, obstacle = form.cores, form.obstacle("slope_range")
+    lipschitz = form.activations.slope_bounds.magnitude
+    if not (obstacle or np.isfinite(lipschitz).all()):
+        obstacle = "an activation has an unbounded slope"
+    metrics = [prove_metric(core.feedback, core.activations.slope_bounds) for core in cores]
+    loops = tuple(map(_loop_bounds, cores, metrics))
+    conditions = _conditions(network, cores, loops, period)
+
+    # The cores form a cascade, so each needs an orbit, or to contract, only on its own.
+    solvable = [loop.bounded or loop.contraction < 1 for loop in loops]
+    if "A11" in conditions and conditions["A11"].holds:
+        solvable[-1] = True
+    leak = np.diag(form.feedback.F)[form.outside_cores].max(initial=0)
+    floor = np.inf if obstacle else float(leak)
+    factor = max([floor, *(loop.contraction for loop in loops)])
+    exists, unique = not obstacle and all(solvable), factor < 1
+    comparison = None if obstacle else form.feedback.proved_comparison(lipschitz)
+    return Certificate(
+        model=type(network).__name__,
+        period=period,
+        exists=exists,
+        unique=unique,
+        contraction=factor,
+        comparison_factor=max([floor, *(loop.comparison_factor for loop in loops)]),
+        conditions=conditions,
+        theorems=() if obstacle == StepForm.NOT_FINITE else theorems_that_apply(conditions),
+        loops=loops,
+        comparison=comparison,
+        transients=_transients(comparison, cores, loops, metrics, factor),
+        reason=obstacle or _reason(exists, factor),
+    )
+
+
+def _loop_bounds(core: Core, metric: Metric) -> LoopBounds:
+    lipschitz = core.activations.slope_bounds.magnitude
+    matrix = core.feedback.proved_comparison(lipschitz)
+    if not (np.isfinite(lipschitz).all() and np.isfinite(matrix).all()):
+        return LoopBounds(core.name)
+    # Bounded neurons only add a constant. If the rest contracts, Brouwer's theorem has its box.
+    unbounded = np.where(core.activations.value_bounds.magnitude < np.inf, 0, lipschitz)
+    remainder = core.feedback._replace(G=core.feedback.G * (unbounded != 0))
+    leaks_only = not remainder.G.any()
+    return LoopBounds(
+        core.name,
+        one_norm_factor=float(growth_bound(matrix.T, np.ones(len(matrix)))),
+        comparison_factor=float(spectral_radius_bound(matrix)),
+        signed_factor=metric.factor,
+        bounded=leaks_only or bool(m_matrix_test(remainder.proved_comparison(unbounded))[0]),
+    )
+
+
+def _conditions(
+    network: Provable, cores: list[Core], loops: tuple[LoopBounds, ...], period: int | None
+) -> dict[str, Condition]:
+    if not isinstance(network, AbstractElman):
+        found = loop_conditions(cores, "each activation on a loop", "the loops' gain matrix")
+        return dict(zip(("A2", "A4", "A5"), found, strict=True))
+    conditions = hidden_conditions(cores[0])
+    if isinstance(network, OHFElman):
+        conditions |= output_conditions(cores[1], period, loops[1].contraction < 1)
+    return conditions
+
+
+def _transients(
+    comparison: np.ndarray | None,
+    cores: list[Core],
+    loops: tuple[LoopBounds, ...],
+    metrics: list[Metric],
+    factor: float,
+) -> np.ndarray:
+    """Rows `(c, rate)`, from a comparison matrix in which a signed core is one entry: its norm."""
+    if comparison is None or not factor < 1:
+        return np.zeros((0, 2))
+    coupling, alone = comparison.copy(), np.ones(len(comparison), bool)
+    gathers, scatters, own_factors = [], [], []
+    for core, loop, metric in zip(cores, loops, metrics, strict=True):
+        if loop.signed_factor < loop.comparison_factor:
+            coupling[np.ix_(core.states, core.states)], alone[core.states] = 0, False
+            members = np.isin(np.arange(len(alone)), core.states)
+            gathers.append(members * metric.greatest)
+            scatters.append(members * above(1 / metric.least, 1))
+            own_factors.append(metric.factor)
+    entries = np.eye(len(alone))[alone]
+    gather, scatter = np.vstack([entries, *gathers]), np.vstack([entries, *scatters]).T
+    own = scipy.linalg.block_diag(np.zeros((len(entries),) * 2), np.diag(own_factors))
+    paths = (gather != 0) @ (1.0 * (coupling != 0)) @ (scatter != 0)
+    gains = above(product_above(product_above(gather, coupling), scatter) + own, 1)
+    gains = np.where(paths + own != 0, gains, 0)
+
+    rows = []
+    for share in _RATE_SHARES:
+        weights = m_matrix_test(gains / (factor + share * (1 - factor)))[1]
+        start = (length_above(gather) / weights).max()
+        overshoot = above(length_above(product_above(scatter, weights)) * start, 2)
+        rows.append((overshoot, growth_bound(gains, weights)))
+    return np.array([row for row in rows if row[0] < np.inf and row[1] < 1]).reshape(-1, 2)
+
+
+def _reason(exists: bool, factor: float) -> str:
+    if factor < 1:
+        return ""
+    unbounded = "" if exists else "a loop of unbounded activations may diverge, and "
+    return (
+        f"{unbounded}the best factor found, {at_most(factor, 4)}, is not below 1; "
+        "certify_orbit can still prove one orbit"
+    )

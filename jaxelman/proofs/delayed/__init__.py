@@ -1,0 +1,1 @@
+"""How many equilibria has a delayed network, and which attract for all delays?"""

@@ -1,0 +1,224 @@
+"""The box test: a region of a delayed network that keeps its histories and draws them to a point.
+
+Let Φ(x) = (W f(x) + bias) / decay. If Φ maps a box into itself, histories in the box stay there
+for all delays, the box holds an equilibrium, and in the end they lie in Φ of the box. If after
+such shrinking `|W| L / decay` passes the M-matrix test, they all converge to that equilibrium.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Float
+
+from ...batching.host import as_host_array, as_host_box, for_each_member
+from ...core.checks import as_count
+from ...dynamics.equilibria.equations import Equations, Points
+from ...dynamics.equilibria.stability import lipschitz_near, stable_for_all_delays
+from ...intervals.arithmetic import Interval
+from ...intervals.matrix_bounds import m_matrix_test, spectral_radius_bound
+from ...models.delayed import AbstractDelayedNetwork, require_delayed
+from ..report import at_least, at_most, report, verdict
+
+SHRINKS = 500
+_RATE_BISECTIONS = 30
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class BoxCertificate:
+    """What is proved of some boxes. False means not proved. Leading axes run over the boxes.
+
+    Attributes:
+        low: The boxes' lower corners.
+        high: Their upper corners.
+        invariant: Histories in the box stay in it for all delays, and it holds an equilibrium.
+        stable: It holds only one, and every history in it converges there, for all delays.
+        decay_rate: At the network's delays, that convergence is in the end at least as fast as
+            `exp(-decay_rate * t)`. Zero unless `stable`.
+        spectral_radius: Bounds that of `|W| L / decay` after shrinking, which must be below 1.
+        limit_low: With `limit_high`, the shrunken box, which holds the box's equilibria.
+        limit_high: See `limit_low`.
+        reason: Why nothing could be proved, if the network itself is the cause.
+    """
+
+    low: Float[np.ndarray, "*boxes n"]
+    high: Float[np.ndarray, "*boxes n"]
+    invariant: Bool[np.ndarray, "*boxes"]
+    stable: Bool[np.ndarray, "*boxes"]
+    decay_rate: Float[np.ndarray, "*boxes"]
+    spectral_radius: Float[np.ndarray, "*boxes"]
+    limit_low: Float[np.ndarray, "*boxes n"]
+    limit_high: Float[np.ndarray, "*boxes n"]
+    reason: str = ""
+
+    @property
+    def points(self) -> Float[np.ndarray, "*boxes n"]:
+        """The centres of the shrunken boxes: the equilibria, where `stable`."""
+        return Interval(self.limit_low, self.limit_high).centre
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)[:-1]]
+
+    def __getitem__(self, index: Any) -> "BoxCertificate":
+        return BoxCertificate(*(array[index] for array in self.arrays), reason=self.reason)
+
+    def __repr__(self) -> str:
+        count = self.stable.size
+        if not self.stable.ndim:
+            claim = "draws" if self.stable else "is not proved to draw"
+            title = f"The box {claim} every history in it to one point"
+            rows = {
+                "invariant": verdict(bool(self.invariant)),
+                "stable": verdict(bool(self.stable)),
+            }
+        else:
+            title = f"{self.stable.sum()} of {count} boxes draw every history in them to one point"
+            rows = {"invariant": f"{self.invariant.sum()} proved"}
+        if count and not self.reason:
+            rows["spectral radius"] = "at most " + at_most(self.spectral_radius.max(), 3)
+        if self.stable.any():
+            rows["decay rate"] = "at least " + at_least(self.decay_rate[self.stable].min())
+        return report(title, rows | {"reason": self.reason})
+
+
+def certify_box(
+    network: AbstractDelayedNetwork,
+    low: Float[ArrayLike, "*boxes n"] | None = None,
+    high: Float[ArrayLike, "*boxes n"] | None = None,
+    *,
+    around: Float[ArrayLike, "*boxes n"] | None = None,
+    shrinks: int = SHRINKS,
+) -> BoxCertificate:
+    """Prove that every history in a box converges to one equilibrium, whatever the delays.
+
+    Args:
+        network: A `DelayedNetwork` or a `MAM`. No pairing of neurons is needed.
+        low: The box's lower corner. Leading axes give several boxes.
+        high: Its upper corner.
+        around: In place of the corners, a point. The largest box found that holds it is certified.
+        shrinks: The most times that the box is replaced by its image before the M-matrix test.
+    """
+    require_delayed(network)
+    shrinks = as_count("shrinks", shrinks, 0)
+    if (low is None, high is None) != (around is not None,) * 2:
+        raise TypeError("certify_box needs either both corners, low and high, or a point around")
+    if around is None:
+        corners = as_host_box("the box", low, high, network.size)
+    else:
+        corners = (as_host_array("around", around, (network.size,)),) * 2
+
+    def member(network: AbstractDelayedNetwork, corners: Any) -> BoxCertificate:
+        equations, shape = Equations.of(network), corners[0].shape[:-1]
+        boxes = Interval(*(corner.reshape(-1, network.size) for corner in corners))
+        if around is not None and not equations.obstacle:
+            boxes = grow_around(equations, boxes.low, shrinks)
+        return check_boxes(equations, boxes, shrinks)[np.arange(len(boxes)).reshape(shape)]
+
+    rank = 1 if network.batch_shape else corners[0].ndim  # one network takes all boxes at once
+    return for_each_member("certify_box", member, network=(network, None), corners=(corners, rank))
+
+
+def check_boxes(equations: Equations, boxes: Interval, shrinks: int = SHRINKS) -> BoxCertificate:
+    """The test on boxes of shape (K, n)."""
+    reason = equations.obstacle or "a neuron has no decay" * (not equations.decay.all())
+    if reason:
+        no, zeros = np.zeros(len(boxes), bool), np.zeros(len(boxes))
+        corners = boxes.low, boxes.high
+        return BoxCertificate(*corners, no, no, zeros, zeros + np.inf, *corners, reason)
+    invariant, stable, limits = _judge(equations, boxes, shrinks)
+    lipschitz = lipschitz_near(equations, limits)
+    rates = np.zeros(len(boxes))
+    rates[stable] = decay_rates(equations, lipschitz[stable])
+    radius = spectral_radius_bound(equations.gains(lipschitz))
+    return BoxCertificate(
+        boxes.low, boxes.high, invariant, stable, rates, radius, limits.low, limits.high
+    )
+
+
+def decay_rates(equations: Equations, lipschitz: Points) -> Float[np.ndarray, "*batch"]:
+    """The greatest rate at which these Lipschitz constants pass the M-matrix test."""
+    return greatest_rate(
+        lambda rate: m_matrix_test(equations.gains(lipschitz, rate))[0],
+        np.full(lipschitz.shape[:-1], equations.decay.min()),
+        equations.delays.max(),
+    )
+
+
+def greatest_rate(passes: Any, limit: np.ndarray, longest_delay: float) -> np.ndarray:
+    """Bisect for the greatest rate below `limit` that `passes`. Zero if none does."""
+    low, high = np.zeros(limit.shape), limit
+    for _ in range(_RATE_BISECTIONS + int(np.log2(1 + limit.max(initial=0) * longest_delay))):
+        middle = (low + high) / 2
+        passed = passes(middle)
+        low, high = np.where(passed, middle, low), np.where(passed, high, middle)
+    return low
+
+
+def shrink(equations: Equations, boxes: Interval, times: int = SHRINKS) -> Interval:
+    """Replace each box by its image, until that no longer helps."""
+    boxes, active = boxes.copy(), np.arange(len(boxes))
+    for _ in range(times):
+        before = boxes[active]
+        after = before & equations.image(before)
+        boxes[active] = after
+        active = active[(after.high - after.low < 0.999 * (before.high - before.low)).any(-1)]
+        if not len(active):
+            break
+    return boxes
+
+
+def grow_around(equations: Equations, points: Points, shrinks: int = SHRINKS) -> Interval:
+    """For each point (K, n), the largest box found that holds it and passes the test."""
+    centres = _settle(equations, points)
+    holds, shape = m_matrix_test(equations.gains(lipschitz_near(equations, Interval.of(centres))))
+    # Near an equilibrium that passes the M-matrix test, a box of this shape maps into itself.
+    shape = np.where(holds[:, None], shape / shape.max(-1, keepdims=True), 1)
+    shape = shape * (1 + abs(centres).max(-1, keepdims=True))
+
+    def attempt(exponents: np.ndarray) -> tuple[Interval, np.ndarray]:
+        start = Interval.around(centres, 10 ** exponents[:, None] * shape) | Interval.of(points)
+        boxes = _close(equations, start)
+        passed = _judge(equations, boxes, shrinks)[1]
+        return Interval.where(passed[:, None], boxes, start), passed
+
+    low, high = np.full(len(points), -9.0), np.full(len(points), 1.0)
+    best, _ = attempt(low)
+    for _ in range(8):
+        middle = 0.35 * low + 0.65 * high
+        boxes, passed = attempt(middle)
+        best = Interval.where(passed[:, None], boxes, best)
+        low, high = np.where(passed, middle, low), np.where(passed, high, middle)
+    return best
+
+
+def _settle(equations: Equations, points: Points) -> Points:
+    """Iterate Φ, which converges near any equilibrium that the box test can prove."""
+    x = points
+    for _ in range(SHRINKS):
+        step = equations.residual(x) / equations.decay
+        x = x - step
+        if not np.any(abs(step) > 1e-12 * (1 + abs(x))):
+            break
+    return np.where(np.isfinite(x).all(-1, keepdims=True), x, points)
+
+
+def _close(equations: Equations, boxes: Interval) -> Interval:
+    """Enlarge each box until it holds its image, if a few rounds do it."""
+    for _ in range(20):
+        image = equations.image(boxes)
+        open_ = ~np.all(image.within(boxes), axis=-1, keepdims=True)
+        if not open_.any():
+            break
+        boxes = Interval.where(open_, boxes | image.widened(0.01 * image.radius), boxes)
+    return boxes
+
+
+def _judge(equations: Equations, boxes: Interval, shrinks: int) -> tuple[Any, Any, Interval]:
+    continuous = equations.activations.slopes(boxes).magnitude < np.inf
+    invariant = np.all(equations.image(boxes).within(boxes) & continuous, axis=-1)
+    limits = boxes.copy()
+    limits[invariant] = shrink(equations, boxes[invariant], shrinks)
+    stable = invariant.copy()
+    stable[invariant] = stable_for_all_delays(equations, limits[invariant])
+    return invariant, stable, limits

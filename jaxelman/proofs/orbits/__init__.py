@@ -1,0 +1,1 @@
+"""Does a true orbit lie near a computed one, and does it attract?"""

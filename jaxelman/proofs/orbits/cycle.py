@@ -1,0 +1,94 @@
+"""The linear equations of a whole cycle, `d[k + 1] - J[k] d[k] = r[k]` with `d[N] = d[0]`.
+
+Call their matrix L. Its smallest singular value does not shrink with N on a hyperbolic orbit,
+stable or not, so a bound on it proves orbits that a product of Jacobians would lose.
+"""
+
+import functools
+
+import numpy as np
+import scipy.linalg
+from jaxtyping import Float
+
+from ...intervals.arithmetic import EPSILON, Interval, above, down, length_above
+from ...intervals.matrix_bounds import cholesky_slack
+
+# The most entries in the Jacobians of one cycle, N n².
+MAX_ENTRIES = 20_000_000
+
+
+class Cycle:
+    """L for given Jacobians, with the state measured in units of `scale`, a power of two each."""
+
+    def __init__(self, jacobians: Float[np.ndarray, "N n n"]):
+        period, size, _ = jacobians.shape
+        typical = abs(jacobians).mean(0) + np.eye(size)
+        self.scale = np.ones(size)
+        if np.isfinite(typical).all():
+            _, (self.scale, _) = scipy.linalg.matrix_balance(typical, permute=False, separate=True)
+        self.ratios = self.scale / self.scale[:, None]
+        self.jacobians = jacobians * self.ratios
+        # Taking the steps from both ends in turn keeps neighbours close, so L Lᵀ is a band matrix.
+        steps = np.arange(period)
+        self._place = np.minimum(2 * steps, 2 * (period - steps) - 1)
+        self._band = self._gram_band()
+
+    def solve(self, residuals: Float[np.ndarray, "N n"]) -> Float[np.ndarray, "N n"]:
+        """Solve in floating point, in the state's own units. NaN if L is too nearly singular."""
+        y = self._solve_gram(residuals / self.scale)
+        return (np.roll(y, 1, 0) - np.einsum("kij,ki->kj", self.jacobians, y)) * self.scale
+
+    def deviation(self, jacobians: Interval) -> float:
+        """Bound the 2-norm by which any of these Jacobians would change L."""
+        change = (jacobians * self.ratios).distance_from(self.jacobians)
+        norms = np.sqrt(change.sum(-1).max(-1)) * np.sqrt(change.sum(-2).max(-1))
+        return float(above(norms.max(), change.shape[-1] + 4))
+
+    def least_singular_value(self) -> float:
+        """A proved lower bound, which is 0 if L may be singular."""
+        probe = np.random.default_rng(0).normal(size=self.jacobians.shape[:2])
+        for _ in range(8):
+            probe = self._solve_gram(probe / np.linalg.norm(probe))
+        estimate = 1 / np.linalg.norm(probe)
+
+        width, size = len(self._band), self.jacobians.shape[-1]
+        forming = (size + 8) * EPSILON * (1 + length_above(self.jacobians, (-2, -1)).max()) ** 2
+        slack = above(forming + cholesky_slack(width, 2 * width) * self._band[0].max(), 8)
+        for square in estimate * np.array([0.7, 0.2, 0.01]):
+            if self._factorise(above(square + slack, 1)) is not None:
+                return float(down(np.sqrt(square)))
+        return 0.0
+
+    def _gram_band(self) -> np.ndarray:
+        """L Lᵀ in LAPACK's storage for a lower band."""
+        jacobians, place = self.jacobians, self._place
+        period, size, _ = jacobians.shape
+        columns = np.zeros((period, size, 4, size))  # block column, column, blocks below, row
+        columns[place, :, 0] = np.eye(size) + jacobians @ jacobians.mT
+        before = np.roll(place, 1)
+        for row, column, blocks in ((place, before, jacobians.mT), (before, place, jacobians)):
+            lower = row >= column
+            columns[column[lower], :, (row - column)[lower]] -= blocks[lower]
+        columns, width = columns.reshape(period, size, -1), min(3, period) * size
+        band = np.stack([columns[:, j, j : j + width] for j in range(size)], 1)
+        return band.reshape(-1, width).T
+
+    def _factorise(self, shift: float) -> np.ndarray | None:
+        band = self._band.copy("F")
+        band[0] -= shift
+        try:
+            factor = scipy.linalg.cholesky_banded(band, True, lower=True, check_finite=False)
+        except np.linalg.LinAlgError:
+            return None
+        return factor if np.isfinite(factor).all() else None
+
+    @functools.cached_property
+    def _factor(self) -> np.ndarray | None:
+        return self._factorise(0.0)
+
+    def _solve_gram(self, right: np.ndarray) -> np.ndarray:
+        if self._factor is None:
+            return np.full_like(right, np.nan)
+        ordered = right[np.argsort(self._place)].ravel()
+        solution = scipy.linalg.cho_solve_banded((self._factor, True), ordered, check_finite=False)
+        return solution.reshape(right.shape)[self._place]

@@ -1,0 +1,1 @@
+"""Do the conditions of the Elman paper and of the MAM paper hold?"""

@@ -1,0 +1,107 @@
+"""Assumptions A1 to A11 and Theorems 1 to 3 of Covachev and Covacheva (2020)."""
+
+import numpy as np
+import scipy.linalg
+
+from ...intervals.arithmetic import Interval, above, down, up
+from ...intervals.matrix_bounds import approximate_inverse, m_matrix_test, spectral_radius_bound
+from ..orbits.cycle import MAX_ENTRIES, Cycle
+from ..report import Condition, at_least
+from ..step_form import Core
+
+_THEOREMS = {1: (1, 2, 3, 4, 5), 2: (1, 2, 3, 4, 5, 6, 7, 8, 9), 3: (1, 2, 3, 4, 5, 6, 10, 11)}
+_PERIODIC = Condition("the input is periodic", True, note="assumed, with any period")
+
+
+def theorems_that_apply(conditions: dict[str, Condition]) -> tuple[int, ...]:
+    proved = {label for label, condition in conditions.items() if condition.holds}
+    return tuple(k for k, needs in _THEOREMS.items() if all(f"A{i}" in proved for i in needs))
+
+
+def hidden_conditions(core: Core) -> dict[str, Condition]:
+    lipschitz, columns, m_matrix = loop_conditions([core], "f", "L |A| / (1 - alpha)")
+    leak = _leak_condition(core, "alpha")
+    return {"A1": leak, "A2": lipschitz, "A3": _PERIODIC, "A4": columns, "A5": m_matrix}
+
+
+def output_conditions(core: Core, period: int | None, contracts: bool) -> dict[str, Condition]:
+    """A6 to A11. `contracts` says whether the output layer's loop is already proved to."""
+    lipschitz, columns, m_matrix = loop_conditions([core], "g", "L |D| / (1 - gamma)")
+    return {
+        "A6": _leak_condition(core, "gamma"),
+        "A7": lipschitz,
+        "A8": columns,
+        "A9": m_matrix,
+        "A10": Condition("the output layer is linear", core.activations.is_identity),
+        "A11": _resonance_condition(core, period, contracts),
+    }
+
+
+def loop_conditions(cores: list[Core], function: str, gains_name: str) -> list[Condition]:
+    """A2, A4 and A5 for some loops side by side."""
+    statements = (
+        f"{function} is Lipschitz",
+        f"the columns of {gains_name} sum to less than 1",
+        f"I - {gains_name} is an M-matrix",
+    )
+    constants = [core.activations.slope_bounds.magnitude for core in cores]
+    largest = max((own.max() for own in constants), default=0.0)
+    if not largest < np.inf:
+        reasons = (core.activations.missing_facts("slope_range") for core in cores)
+        reason = next(filter(None, reasons), "its slope is unbounded")
+        notes = reason, *[f"{function} has no known Lipschitz constant"] * 2
+        return [Condition(s, False, note=note) for s, note in zip(statements, notes, strict=True)]
+
+    gains = np.asarray(scipy.linalg.block_diag(np.zeros((0, 0)), *map(_gains, cores, constants)))
+    columns, radius = down(1 - above(gains.sum(0), len(gains))), spectral_radius_bound(gains)
+    holds = bool(m_matrix_test(gains)[0])
+    matrix = np.eye(len(gains)) - gains
+    shortfall = f"it needs that matrix scaled by {at_least(down(1 / radius))}"
+    return [
+        Condition(statements[0], True, note=f"L up to {largest:.4g}"),
+        Condition.from_margins(statements[1], columns),
+        Condition(
+            statements[2],
+            holds,
+            np.array([down(1 - radius)]),
+            "" if holds else shortfall,
+            matrix,
+            approximate_inverse(matrix) if holds else None,
+        ),
+    ]
+
+
+def _gains(core: Core, lipschitz: np.ndarray) -> np.ndarray:
+    """The comparison matrix with each context factor moved to the other side."""
+    leaks = np.diag(core.feedback.F)
+    others = core.feedback._replace(F=core.feedback.F - np.diag(leaks))
+    return up(others.proved_comparison(lipschitz) / down(1 - leaks)[:, None])
+
+
+def _leak_condition(core: Core, name: str) -> Condition:
+    leak = core.feedback.F[0, 0]
+    note = f"only the paper's theorems exclude {name} = 0" if leak == 0 else ""
+    return Condition.from_margins(f"0 < {name} < 1", np.array([leak, down(1 - leak)]), note)
+
+
+def _resonance_condition(core: Core, period: int | None, contracts: bool) -> Condition:
+    """A11. Its matrix is singular just when gamma I + D has an N-th root of unity as eigenvalue."""
+    statement = "the matrix D(m, N) is nonsingular"
+    if not core.activations.is_identity:
+        return Condition(statement, False, note="it concerns linear outputs")
+    note = "for every period, as the output layer contracts" if contracts else ""
+    if period is None:
+        return Condition(statement, contracts, note=note or "it needs certify(network, period=N)")
+
+    leak, D = core.feedback.F, core.feedback.H
+    loop, margins = Interval.of(leak) + D, np.zeros(0)
+    if period * D.size <= MAX_ENTRIES and (period <= 10_000 or not contracts):
+        cycle = Cycle(np.broadcast_to(loop.centre, (period, *D.shape)))
+        margins = np.array([down(cycle.least_singular_value() - cycle.deviation(loop))])
+    holds = contracts or bool(margins.size and margins[0] > 0)
+    if not holds:
+        note = f"gamma I + D may have an eigenvalue z with z^{period} = 1"
+    power = np.linalg.matrix_power(loop.centre, period - 1)
+    matrix = np.eye(2 * len(D)) - np.vstack([power, D @ power]) @ np.hstack([leak, np.eye(len(D))])
+    inverse = approximate_inverse(matrix) if holds else None
+    return Condition(statement, holds, margins, note, matrix, inverse)

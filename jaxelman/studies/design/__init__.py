@@ -1,0 +1,1 @@
+"""Which periodic input gives a wanted response?"""

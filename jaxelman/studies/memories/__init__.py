@@ -1,0 +1,1 @@
+"""How are patterns stored in a MAM, and recalled from cues?"""

@@ -1,0 +1,134 @@
+"""Store associated patterns in a MAM."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ...core.checks import as_array, float_dtype, is_concrete, require, require_single
+from ...core.fields import member_field
+from ...models.delayed import MAM
+from ...proofs.delayed.boxes import BoxCertificate, certify_box
+
+# The two least-squares fits are regularised as for noise of these variances on each neuron. The
+# first must carry a noisy cue to the other fields, and the second must hold a clean pattern.
+_CUE_NOISE, _STATE_NOISE = 1.0, 0.1
+
+Patterns = Float[Array, "P _"]
+
+
+class Memory(MAM):
+    """A MAM that also knows what it stores. `memorize` returns one.
+
+    Attributes:
+        patterns: One (P, n_k) array of ±1 for each field. The dynamics never read them.
+    """
+
+    patterns: tuple[Int[Array, "P _"], ...] = member_field(None, "never", default=())
+
+    def certify_patterns(self) -> BoxCertificate:
+        """The box test around each stored pattern.
+
+        Where `.stable` is true, a box of histories is proved to converge, for all delays, to an
+        equilibrium with exactly that pattern's signs.
+        """
+        require_single("the memory", self.batch_shape)
+        signs = np.concatenate(self.patterns, axis=-1)
+        drive = signs @ np.asarray(self.effective_weights).T + np.asarray(self.bias)
+        boxes = certify_box(self, around=drive / np.asarray(self.decay))
+        agrees = np.all((boxes.limit_low * signs > 0) & (boxes.limit_high * signs > 0), axis=-1)
+        rates = boxes.decay_rate * agrees
+        return dataclasses.replace(boxes, stable=boxes.stable & agrees, decay_rate=rates)
+
+
+def memorize(
+    patterns: Sequence[Any],
+    delays: Any = 1.0,
+    *,
+    rule: Literal["projection", "hebbian"] = "projection",
+    gain: float = 4.0,
+) -> Memory:
+    """Build a MAM that has stable equilibria with the signs of the given patterns.
+
+    It warns if the weights cannot hold them all.
+
+    Args:
+        patterns: One (P, n_k) array of ±1 for each field. Row p of all of them belongs together.
+        delays: One delay for all links, or an (n, n) matrix.
+        rule: "hebbian" sums outer products. "projection" solves least-squares problems, and stores
+            several times as many patterns, correlated ones included.
+        gain: A stored pattern rests near `gain * pattern`. It must exceed 1.
+    """
+    if rule not in ("projection", "hebbian"):
+        raise ValueError(f"rule is {rule!r}, but 'projection' or 'hebbian' was expected")
+    if not 1 < gain < math.inf:
+        raise ValueError(f"gain is {gain}, but it must be finite and above 1")
+    parts = as_patterns(patterns, float_dtype(patterns, delays))
+    W = gain * _weights(parts, rule)
+    mam = Memory.from_weights(W, delays, [part.shape[1] for part in parts])
+    vars(mam).update(patterns=tuple(part.astype(jnp.int8) for part in parts))
+    if is_concrete(W) and (lost := _count_lost(W, parts)):
+        warnings.warn(
+            f"memorize: the {rule} weights flip a neuron in {lost} of {len(parts[0])} patterns, "
+            "which are therefore unlikely to be recalled; use fewer patterns or larger fields",
+            stacklevel=2,
+        )
+    return mam
+
+
+def _count_lost(W: Float[Array, "n n"], parts: list[Patterns]) -> int:
+    signs = np.concatenate(parts, axis=1)
+    return int(np.any(signs * (signs @ np.asarray(W).T) <= 0, axis=1).sum())
+
+
+def as_patterns(patterns: Sequence[Any], dtype: np.dtype) -> list[Patterns]:
+    """Check one array of ±1 for each field."""
+    if not hasattr(patterns, "__len__") or len(patterns) < 2:
+        raise ValueError("patterns must hold one (P, n_k) array for each of two or more fields")
+    parts = [as_array(f"patterns[{k}]", x, ("P", "n_k"), dtype) for k, x in enumerate(patterns)]
+    for k, part in enumerate(parts):
+        if part.shape[:-1] != parts[0].shape[-2:-1]:
+            raise ValueError(
+                f"patterns[{k}] has shape {part.shape}, but ({parts[0].shape[-2]}, n_k) was "
+                "expected: one row for each pattern"
+            )
+        require(f"patterns[{k}]", part, lambda part: abs(part) == 1, "1 or -1")
+    return parts
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def _weights(parts: list[Patterns], rule: str) -> Float[Array, "n n"]:
+    """Weights by which the other fields of a pattern reproduce each of its fields."""
+    rows = []
+    with jax.default_matmul_precision("highest"):
+        for k, own in enumerate(parts):
+            others = parts[:k] + parts[k + 1 :]
+            rest = jnp.concatenate(others, axis=1)
+            row = own.T @ rest / rest.shape[1] if rule == "hebbian" else _project(own, others)
+            before = sum(part.shape[1] for part in parts[:k])
+            gap = jnp.zeros((len(row), len(row)), row.dtype)
+            rows.append(jnp.concatenate([row[:, :before], gap, row[:, before:]], axis=1))
+    return jnp.concatenate(rows)
+
+
+def _project(own: Patterns, others: list[Patterns]) -> Array:
+    """Let each other field predict this one alone, then let them mend its errors together."""
+    rest = jnp.concatenate(others, axis=1)
+    alone = [
+        _ridge(own, other, _CUE_NOISE * len(own)) * other.shape[1] / rest.shape[1]
+        for other in others
+    ]
+    weights = jnp.concatenate(alone, axis=1)
+    return weights + _ridge(own - rest @ weights.T, rest, _STATE_NOISE * len(own))
+
+
+def _ridge(targets: Patterns, sources: Patterns, ridge: float) -> Array:
+    gram = sources.T @ sources + ridge * jnp.eye(sources.shape[1], dtype=sources.dtype)
+    return jnp.linalg.solve(gram, sources.T @ targets).T

@@ -1,0 +1,1 @@
+"""The descent methods and output Jacobians that design and fitting share."""

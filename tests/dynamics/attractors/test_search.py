@@ -1,0 +1,54 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxelman as je
+from tests.dynamics.cases import column, neuron
+
+
+def test_shifts_are_merged_and_periods_are_least():
+    u = column(0.1, 0, -0.1)
+    orbits = je.find_orbits(neuron(-2), u, multiples=(1, 2), key=jax.random.key(1))
+    assert [orbit.period for orbit in orbits] == list(orbits.periods) == [6, 3]
+    assert list(orbits.stable) == [True, False] and list(orbits.shares) == [1, 0]
+    assert_allclose([o.states[0, 0] for o in orbits], [-0.964815572, 0.033304453], atol=1e-9)
+    assert_allclose(np.exp(orbits.exponents * [6, 3]), [2.149e-5, 7.94676], rtol=3e-4)
+    assert_allclose(orbits[0].outputs, np.roll(orbits[0].states, -1, 0), atol=1e-12)
+    assert "2 orbits found, 1 of them stable; there may be more" in repr(orbits)
+    # A multiple finds the orbits of its divisors too.
+    assert list(je.find_orbits(neuron(-2), u, multiples=2).periods) == [6, 3]
+
+
+def test_orbits_that_differ_by_part_of_a_period_stay_apart():
+    orbits = je.find_orbits(neuron(-2), column(0.1, -0.1))
+    assert list(orbits.periods) == [2, 2, 2] and list(orbits.stable) == [True, True, False]
+    # The unstable orbit parts the basins, and the starts are uniform in about [-1.45, 1.45].
+    assert_allclose(orbits.shares[0], 0.5 + orbits[2].states[0, 0] / 2.9, atol=0.05)
+    assert orbits.shares.sum() == 1
+
+
+def test_three_bistable_neurons_have_27_orbits():
+    network = je.Elman.from_weights(2 * np.eye(3), np.ones((3, 1)))
+    orbits = je.find_orbits(network, column(0.1, 0, -0.1))
+    kinds = [tuple(np.round(orbit.states[0]).tolist()) for orbit in orbits]
+    assert sorted(kinds) == list(itertools.product((-1, 0, 1), repeat=3))
+    assert [0 not in kind for kind in kinds] == list(orbits.stable)
+    assert_allclose(orbits.shares[:8], 1 / 8, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"network": neuron([1, 2])}, "one network was expected"),
+        ({"multiples": (0,)}, "multiples is 0"),
+        ({"multiples": ()}, "multiples is empty"),
+        ({"starts": 10**6}, "over the limits"),
+        ({"radius": -1}, "radius is -1"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        je.find_orbits(**{"network": neuron(2), "inputs": column(0), **arguments})
