@@ -1,13 +1,23 @@
 import os
 
 import jax
+import numpy as np
 import pytest
 
 jax.config.update("jax_enable_x64", True)
-# Most of the suite's time is compilation, which the optimiser's last passes only lengthen.
-jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # the older code generator takes a third less time
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="compile as users do")
+
+
+def pytest_configure(config):
+    if config.getoption("optimised"):
+        return
+    # Most of the suite's time is compilation, which the optimiser's last passes only lengthen.
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # the older code generator takes a third less time
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture
@@ -15,3 +25,10 @@ def float32():
     """Run a test under JAX's default precision."""
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture(params=["float32", "float64"])
+def precision(request):
+    """Run a test in both precisions, and give it the dtype."""
+    with jax.enable_x64(request.param == "float64"):
+        yield np.dtype(request.param)

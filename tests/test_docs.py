@@ -3,16 +3,19 @@
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
 
 import jaxelman as je
 
 ROOT = Path(__file__).parents[1]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+EXAMPLE = re.compile(r"^ *```python\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("jaxelman/**/*.py")]
 OPTIONAL = {"flax", "torch"}
 
@@ -28,17 +31,20 @@ def default_precision():
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))],
-    ids=lambda page: page.name,
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_the_examples_run(page, tmp_path, monkeypatch, default_precision):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     text, namespace = page.read_text("utf-8"), {"__name__": __name__}
+    if page.suffix == ".py":
+        namespace |= {"jax": jax, "jnp": jnp, "np": np, "je": je}
     for example in EXAMPLE.finditer(text):
-        for module in OPTIONAL & set(re.findall(r"^(?:from|import) (\w+)", example[1], re.M)):
+        source = textwrap.dedent(example[1])
+        for module in OPTIONAL & set(re.findall(r"^(?:from|import) (\w+)", source, re.M)):
             pytest.importorskip(module)
         blank_lines = "\n" * text.count("\n", 0, example.start(1))  # so that errors name the line
-        exec(compile(blank_lines + example[1], page, "exec"), namespace)
+        exec(compile(blank_lines + source, page, "exec"), namespace)
     plt.close("all")
 
 
