@@ -12,6 +12,7 @@ from ..batching.batches import Batch
 from ..batching.threads import is_transformed
 from ..core.checks import is_concrete
 from ..models.base import AbstractNetwork, flatten_state
+from ..models.offers import linear_loop, runs_user_code
 from .system import flat_step
 
 
@@ -29,7 +30,7 @@ class _Hoisted(AbstractNetwork):
 
     @property
     def linear_loop(self) -> Array | None:
-        return self.network.linear_loop
+        return linear_loop(self.network)
 
     def step(self, state: Float[Array, " n"], u: Float[Array, " r"]) -> tuple[Array, PyTree]:
         arrays = Batch.of(network=(self.network, None)).arrays
@@ -39,7 +40,7 @@ class _Hoisted(AbstractNetwork):
 
 def hoist_closure(network: AbstractNetwork, inputs: Float[Array, "... r"]) -> AbstractNetwork:
     """The same network, with no tracer hidden from the solvers' own `grad` and `vmap` rules."""
-    if not (network.calls_user_code and is_transformed()):
+    if not (runs_user_code(network) and is_transformed()):
         return network
     batch = Batch.of(network=(network, None))
     one_member = [

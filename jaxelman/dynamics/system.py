@@ -11,6 +11,7 @@ from ..batching.batches import Batch
 from ..batching.linalg import identity, peak
 from ..batching.tiles import in_each_lane, lane_count, own_bytes
 from ..models.base import AbstractNetwork, flatten_state
+from ..models.offers import linear_loop, steps_in_lanes
 
 Lanes = Float[Array, " lanes"]
 Mask = Bool[Array, " lanes"]
@@ -25,6 +26,12 @@ def flat_step(
     """One step of one network, whose state is flattened to a vector."""
     following, y = network.step(network.unflatten_state(state), u)
     return flatten_state(following).astype(state.dtype), jax.tree.map(jnp.asarray, y)
+
+
+def linear_loops(network: AbstractNetwork) -> Float[Array, "m m #lanes"] | None:
+    """The `linear_loop` of each network of a tile."""
+    arrays = [leaf for leaf in jax.tree.leaves(network) if isinstance(leaf, jax.Array)]
+    return in_each_lane(linear_loop, max((array.shape[-1] for array in arrays), default=1), network)
 
 
 class System(NamedTuple):
@@ -44,7 +51,7 @@ class System(NamedTuple):
 
         def step(state: State, u: Array) -> tuple[State, PyTree]:
             lanes = state.shape[-1]
-            if network.steps_tiles and lanes > 1 and not transposed:
+            if steps_in_lanes(network) and lanes > 1 and not transposed:
                 following, y = network.step(state, u)
                 return following, jnp.broadcast_to(y, (len(y), lanes))
             return in_each_lane(flat_step, lanes, network, state, u)

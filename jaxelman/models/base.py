@@ -1,11 +1,10 @@
-"""What the solvers know about a discrete-time network, and its unroll."""
+"""What all models share, and what the solvers know about a discrete-time network."""
 
 import abc
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -15,28 +14,62 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..batching.batches import Batch, take_networks
 from ..batching.threads import compiler_options, is_transformed
-from ..batching.tiles import tile_of
+from ..batching.unroll import unroll_batch
 from ..core.checks import as_array, as_sequence, float_dtype
 from ..core.fields import Declaration, construct, declarations
 from .layer import clip_factor
-
-# With this many states in a batch, each step is a large product already. Computing the feedforward
-# parts for all time at once would only push them out of the cache.
-_WIDE = 8192
-# At least this many networks, with at most this many states each, run fastest as a tile.
-_MANY, _NARROW = 64, 32
+from .offers import offers, steps_in_lanes
 
 
-class AbstractNetwork(eqx.Module):
+class Parameter(NamedTuple):
+    """A number that a sweep can vary in a model.
+
+    Attributes:
+        where: Picks the arrays that it acts on from the model, as for `equinox.tree_at`.
+        scales: Whether a value multiplies those arrays. Otherwise it replaces them.
+        low: The least value allowed.
+        high: Values must stay below this one.
+    """
+
+    where: Callable[[Any], list[Array]]
+    scales: bool = True
+    low: float = -math.inf
+    high: float = math.inf
+
+    def apply(self, model: "Model", value: Float[ArrayLike, ""]) -> "Model":
+        """One model with this parameter at `value`."""
+        return eqx.tree_at(
+            self.where, model, replace_fn=lambda old: value * old if self.scales else value
+        )
+
+
+class AbstractModel(eqx.Module):
+    """A discrete or delayed network. Fields declared with `member_field` may have batch axes."""
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape to which the batch axes of its arrays broadcast. It is () for one network."""
+        return Batch.of(network=(self, None)).shape
+
+    def __getitem__(self, index: Any) -> Self:
+        """Pick networks from a batch, as NumPy indexes its axes."""
+        return take_networks(self, index)
+
+    def scalable_parameters(self) -> dict[str, Parameter]:
+        """What `jaxelman sweep --vary` can vary in it, by name."""
+        return {}
+
+    def summary(self) -> str:
+        """Its kind and sizes, for the head of a report."""
+        return type(self).__name__
+
+
+class AbstractNetwork(AbstractModel):
     """A network that turns a state and an input into the next state and an output.
 
     A subclass supplies `step` and `rest_state`. Fields declared with `member_field` may carry
     leading batch axes.
     """
-
-    # True if `step` also works when its arguments and all arrays of the network have one more,
-    # last, axis of lanes, each of the same size or of size 1. Otherwise solvers `vmap` it.
-    steps_tiles: ClassVar[bool] = False
 
     @abc.abstractmethod
     def step(self, state: PyTree, u: Float[Array, " r"]) -> tuple[PyTree, PyTree]:
@@ -52,24 +85,6 @@ class AbstractNetwork(eqx.Module):
         """The number of inputs, if the network knows it."""
         return None
 
-    @property
-    def calls_user_code(self) -> bool:
-        """Whether `step` runs a function of the user's, which may close over traced values."""
-        return True
-
-    @property
-    def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
-        """The matrix by which a linear output layer feeds its own context, if there is one."""
-        return None
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return Batch.of(network=(self, None)).shape
-
-    def __getitem__(self, index: Any) -> Self:
-        """Pick networks from a batch, as NumPy indexes its axes."""
-        return take_networks(self, index)
-
     def __call__(
         self, inputs: Float[ArrayLike, "*batch time r"], state: PyTree | None = None
     ) -> tuple[PyTree, PyTree]:
@@ -79,15 +94,13 @@ class AbstractNetwork(eqx.Module):
             The outputs, whose row k answers row k of `inputs`, and the state after the last row.
         """
         # Binding a module's method, or walking its fields, costs as much as a short run. So the
-        # methods come from the class, and the batch is worked out only while tracing.
-        leaves, structure = jax.tree.flatten(self)
-        dtype = float_dtype(leaves, inputs, state)
+        # methods come from the class.
+        dtype = float_dtype(self, inputs, state)
         inputs = type(self).as_inputs(self, inputs, dtype)
         if state is not None:
             state = type(self).as_state(self, "state", state, dtype)
-        arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
-        others = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-        return _compiled_run(is_transformed())(_Packed(arrays, (structure, others)), inputs, state)
+        batch = Batch.of(network=(self, None), inputs=(inputs, 2), state=(state, 1))
+        return _compiled_run(is_transformed())(batch)
 
     def __hash__(self) -> int:
         # `jax.jit(network)` hashes its function, and the arrays in a network cannot be hashed.
@@ -147,10 +160,11 @@ class AbstractNetwork(eqx.Module):
         )
 
 
+Model = TypeVar("Model", bound=AbstractModel)
 Network = TypeVar("Network", bound=AbstractNetwork)
 
 
-def assemble(cls: type[Network], **fields: Any) -> Network:
+def assemble(cls: type[Model], **fields: Any) -> Model:
     """Build a network from checked fields, passing over the `__init__` that draws weights."""
     network = construct(cls, **fields)
     _ = network.batch_shape  # raises unless the batch axes broadcast
@@ -162,13 +176,20 @@ def flatten_state(state: PyTree) -> Float[Array, " n"]:
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(state)])
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Packed:
-    """A network whose leaves that are not arrays, such as functions, can cross `jax.jit`."""
+def unroll_by_steps(
+    network: AbstractNetwork, inputs: Float[Array, "time r *lanes"], state: Float[Array, "n *lanes"]
+) -> tuple[PyTree, PyTree]:
+    """The outputs and the last state of one network, or of a tile, from a flat state."""
+    return network.unroll(inputs, network.unflatten_state(state))
 
-    arrays: list[Any]
-    skeleton: Any = dataclasses.field(metadata={"static": True})
+
+def unroll_by_parts(
+    network: AbstractNetwork, inputs: Float[Array, "time r"], state: Float[Array, " n"]
+) -> tuple[PyTree, PyTree]:
+    """The same for one network, in the quicker way that it may offer."""
+    if not offers(network, "unroll_by_parts"):
+        return unroll_by_steps(network, inputs, state)
+    return network.unroll_by_parts(inputs, network.unflatten_state(state))  # pyright: ignore[reportAttributeAccessIssue]
 
 
 @functools.cache
@@ -176,29 +197,9 @@ def _compiled_run(is_traced: bool) -> Callable:
     return jax.jit(_run, compiler_options=None if is_traced else compiler_options())
 
 
-def _run(packed: _Packed, inputs: Array, state: Array | None) -> tuple[PyTree, PyTree]:
-    structure, others = packed.skeleton
-    network = structure.unflatten(eqx.combine(packed.arrays, list(others)))
+def _run(batch: Batch) -> tuple[PyTree, PyTree]:
+    network, inputs, state = batch.unpack().values()
     if state is None:
         state = flatten_state(network.rest_state).astype(inputs.dtype)
-    batch = Batch.of(network=(network, None), inputs=(inputs, 2), state=(state, 1))
-    many = math.prod(network.batch_shape) == batch.size >= _MANY
-    if many and network.steps_tiles and state.shape[-1] <= _NARROW:
-        return _run_as_tile(batch)
-    is_wide = batch.size > 1 and batch.size * state.shape[-1] >= _WIDE
-    unroll = AbstractNetwork.unroll if is_wide else type(network).unroll
-    return batch.map(
-        lambda network, inputs, state: unroll(network, inputs, network.unflatten_state(state))
-    )
-
-
-def _run_as_tile(batch: Batch) -> tuple[Array, Array]:
-    network, inputs, state = tile_of(batch, jnp.arange(batch.size)).values()
-
-    def widen(array: Array) -> Array:
-        return jnp.broadcast_to(array, (*array.shape[:-1], batch.size))
-
-    def batch_first(array: Array) -> Array:
-        return jnp.moveaxis(widen(array), -1, 0).reshape(batch.shape + array.shape[:-1])
-
-    return jax.tree.map(batch_first, AbstractNetwork.unroll(network, inputs, widen(state)))
+        batch = Batch.of(network=(network, None), inputs=(inputs, 2), state=(state, 1))
+    return unroll_batch(batch, unroll_by_steps, unroll_by_parts, steps_in_lanes(network))

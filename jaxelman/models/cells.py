@@ -8,10 +8,12 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from .base import AbstractNetwork
+from .offers import built_in
 
 Cell = eqx.nn.GRUCell | eqx.nn.LSTMCell
 
 
+@built_in()
 class CellNetwork(AbstractNetwork):
     """The network that `from_cell` returns. Its state is the cell's: h, or (h, c) for an LSTM."""
 
@@ -23,7 +25,7 @@ class CellNetwork(AbstractNetwork):
         return self.cell.input_size
 
     @property
-    def calls_user_code(self) -> bool:
+    def _holds_user_code(self) -> bool:
         plain_readout = self.readout is None or type(self.readout) is eqx.nn.Linear
         return not (plain_readout and type(self.cell) in (eqx.nn.GRUCell, eqx.nn.LSTMCell))
 

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ..batching.batches import Batch, take_networks
 from ..core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
-from ..core.fields import construct, member_field
+from ..core.fields import member_field
 from .activations import Activations, ActivationsLike, as_activations
+from .base import AbstractModel, Parameter, assemble
+from .offers import built_in, require_built_in
 
 
 class Synapses(NamedTuple):
@@ -29,7 +30,7 @@ class Synapses(NamedTuple):
     delays: Float[Array, "*#batch K n n"]
 
 
-class AbstractDelayedNetwork(eqx.Module):
+class AbstractDelayedNetwork(AbstractModel):
     """What `DelayedNetwork` and `MAM` share. Read the links through `synapses`.
 
         x_i' = -decay_i x_i + sum_j W[i, j] f_j(x_j(t - delays[i, j])) + bias_i + input_i(t)
@@ -55,12 +56,18 @@ class AbstractDelayedNetwork(eqx.Module):
         return len(self.activation.choice)
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return Batch.of(network=(self, None)).shape
+    def _holds_user_code(self) -> bool:
+        return not self.activation.is_built_in
 
-    def __getitem__(self, index: Any) -> Self:
-        """Pick networks from a batch, as NumPy indexes its axes."""
-        return take_networks(self, index)
+    def summary(self) -> str:
+        return f"{type(self).__name__}: {self.size} neuron{'s' * (self.size > 1)}"
+
+    def scalable_parameters(self) -> dict[str, Parameter]:
+        return {
+            "gain": Parameter(lambda net: [net.W]),
+            "delays": Parameter(lambda net: [net.delays], low=0),
+            "decay": Parameter(lambda net: [net.decay], low=0),
+        }
 
     @property
     def allowed(self) -> Bool[Array | np.ndarray, "n Kn"] | None:
@@ -96,11 +103,10 @@ class AbstractDelayedNetwork(eqx.Module):
     ) -> Self:
         """Check everything but W, and build. `__init__` is taken: it draws random weights."""
         fields = _neuron_fields(decay, bias, activation, W.shape[-2], W.dtype)
-        network = construct(cls, W=W, delays=_as_delays(delays, W), **fields, **others)
-        Batch.of(network=(network, None))  # raises unless the batch axes broadcast
-        return network
+        return assemble(cls, W=W, delays=_as_delays(delays, W), **fields, **others)
 
 
+@built_in()
 class DelayedNetwork(AbstractDelayedNetwork):
     """A network with any links, self-links included, and a delay on each.
 
@@ -187,6 +193,7 @@ class DelayedNetwork(AbstractDelayedNetwork):
         return self.listed
 
 
+@built_in()
 class MAM(AbstractDelayedNetwork):
     """A multidirectional associative memory: a delayed network with no link inside a field.
 
@@ -235,6 +242,9 @@ class MAM(AbstractDelayedNetwork):
     def allowed(self) -> Bool[np.ndarray, "n n"]:
         return _between(self.fields)
 
+    def summary(self) -> str:
+        return f"{super().summary()} in fields of {list(self.fields)}"
+
     def field(self, index: int) -> slice:
         """The neurons of one field, as in `run.ys[..., mam.field(1)]`."""
         if not -len(self.fields) <= index < len(self.fields):
@@ -254,6 +264,7 @@ def require_delayed(network: Any) -> None:
     if not isinstance(network, AbstractDelayedNetwork):
         found = type(network).__name__
         raise TypeError(f"network is a {found}, but a DelayedNetwork or a MAM was expected")
+    require_built_in("the work on delayed networks", network)
 
 
 def _as_fields(fields: Sequence[int]) -> tuple[int, ...]:

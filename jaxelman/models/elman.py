@@ -1,6 +1,6 @@
 """Elman networks: classical, modified, and with output feedback."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -11,18 +11,17 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ..core.checks import as_array, as_count, as_key, float_dtype
 from ..core.fields import member_field
 from .activations import Activations, ActivationsLike, as_activations
-from .base import AbstractNetwork, assemble
+from .base import AbstractNetwork, Parameter, assemble
 from .layer import as_bias, as_factor, clip_factor, fire, leave_room, random_weight, remember
 from .layered.firing import Circuit
 from .layered.graph import INPUT, Edge, wire
 from .layered.network import LayeredNetwork
 from .layered.unrolling import unroll
+from .offers import built_in, require_built_in
 
 
 class AbstractElman(AbstractNetwork):
     """The hidden layer and the readout that both kinds of Elman network have."""
-
-    steps_tiles: ClassVar[bool] = True
 
     A: Float[Array, "*#batch n n"] = member_field(2)
     B: Float[Array, "*#batch n r"] = member_field(2)
@@ -46,7 +45,7 @@ class AbstractElman(AbstractNetwork):
         return len(self.output_activation.choice)
 
     @property
-    def calls_user_code(self) -> bool:
+    def _holds_user_code(self) -> bool:
         return not (self.activation.is_built_in and self.output_activation.is_built_in)
 
     def hidden(self, context: Float[Array, " n"], u: Float[Array, " r"]) -> Float[Array, " n"]:
@@ -55,6 +54,7 @@ class AbstractElman(AbstractNetwork):
 
     def as_layered(self) -> LayeredNetwork:
         """The same network with the same state, as a graph of the layers "hidden" and "output"."""
+        require_built_in("as_layered", self)
         graph, weights, biases, alphas, _ = self._circuit()
         if self.C is None:
             identity = np.eye(self.hidden_size, dtype=self.A.dtype)
@@ -62,26 +62,42 @@ class AbstractElman(AbstractNetwork):
                 weights = {**weights, ("hidden", "output", 0): jnp.asarray(identity)}
         return assemble(LayeredNetwork, graph=graph, weights=weights, biases=biases, alphas=alphas)
 
-    def unroll(
+    def summary(self) -> str:
+        sizes = f"{self.in_size} in, {self.hidden_size} hidden, {self.out_size} out"
+        return f"{type(self).__name__}: {sizes}"
+
+    def scalable_parameters(self) -> dict[str, Parameter]:
+        return {
+            "gain": Parameter(lambda net: [net.A]),
+            "alpha": Parameter(lambda net: [net.alpha], scales=False, low=0, high=1),
+        }
+
+    def variables(
+        self, state: Float[Array, " state"], u: Float[Array, " r"]
+    ) -> dict[str, Float[Array, " _"]]:
+        """The values at one step, under the names of Covachev and Covacheva (2020)."""
+        context = state[: self.hidden_size]
+        return {"x": self.hidden(context, u), "xC": context, "y": self.step(state, u)[1]}
+
+    def unroll_by_parts(
         self, inputs: Float[Array, "time r"], state: Float[Array, " state"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " state"]]:
         return unroll(self._circuit(), inputs, state)
 
+    def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Array]]:
+        """The delayed links of the graph, and the context factors of their sources."""
+        return {("hidden", "hidden", 1): self.A}, {"hidden": self.alpha}
+
     def _circuit(self) -> Circuit:
-        weights = {
-            (INPUT, "hidden", 0): self.B,
-            ("hidden", "hidden", 1): self.A,
-            ("hidden", "output", 0): self.C,
-        }
-        alphas = {"hidden": self.alpha}
-        if isinstance(self, OHFElman):
-            weights["output", "output", 1], alphas["output"] = self.D, self.gamma
+        feedback, alphas = self._feedback()
+        weights = {(INPUT, "hidden", 0): self.B, ("hidden", "output", 0): self.C, **feedback}
         activations = {"hidden": self.activation, "output": self.output_activation}
         graph = wire(self.in_size, activations, map(Edge._make, weights), "output")
         biases = {"hidden": self.hidden_bias, "output": self.output_bias}
         return Circuit(graph, weights, biases, alphas)
 
 
+@built_in(lanes=True)
 class Elman(AbstractElman):
     """An Elman network, whose state is its context s.
 
@@ -148,6 +164,7 @@ class Elman(AbstractElman):
         return remember(self.alpha, state, x), y
 
 
+@built_in(lanes=True)
 class OHFElman(AbstractElman):
     """An Elman network with output feedback, whose state is s followed by the output context r.
 
@@ -205,12 +222,24 @@ class OHFElman(AbstractElman):
         return np.zeros(self.hidden_size + self.out_size, self.A.dtype)
 
     @property
-    def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
+    def linear_loop(self) -> Float[Array, "m m"] | None:
+        """D + gamma I, by which a linear output layer advances its context. For one network."""
         if not self.output_activation.is_identity:
             return None
-        identity = jnp.eye(self.out_size, dtype=self.D.dtype)
-        lanes = tuple(range(2, self.D.ndim))
-        return self.D + jnp.expand_dims(identity, lanes) * clip_factor(self.gamma)
+        return self.D + clip_factor(self.gamma) * jnp.eye(self.out_size, dtype=self.D.dtype)
+
+    def scalable_parameters(self) -> dict[str, Parameter]:
+        gamma = Parameter(lambda net: [net.gamma], scales=False, low=0, high=1)
+        return super().scalable_parameters() | {"gamma": gamma}
+
+    def variables(
+        self, state: Float[Array, " n+m"], u: Float[Array, " r"]
+    ) -> dict[str, Float[Array, " _"]]:
+        return super().variables(state, u) | {"yC": state[self.hidden_size :]}
+
+    def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Array]]:
+        links, alphas = super()._feedback()
+        return links | {("output", "output", 1): self.D}, alphas | {"output": self.gamma}
 
     def step(
         self, state: Float[Array, " n+m"], u: Float[Array, " r"]

@@ -1,6 +1,6 @@
 """Stacks of GRU or LSTM layers, with PyTorch's equations and its order of gates."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 
 from ..batching.linalg import matvec
 from ..core.fields import member_field
-from .base import AbstractNetwork
+from .base import AbstractNetwork, Parameter
 from .layer import apply_to_rows, join
+from .offers import built_in
 
 # A layer's state: (h,) for a GRU, and (h, c) for an LSTM.
 Carry = tuple[Array, ...]
@@ -47,13 +48,12 @@ class GatedLayer(eqx.Module):
         return jax.lax.scan(advance, carry, apply_to_rows(self.weight_ih, inputs) + self.bias_ih)
 
 
+@built_in(lanes=True)
 class GatedNetwork(AbstractNetwork):
     """The network that `from_torch` makes of a GRU or an LSTM.
 
     The state is one vector: h of each layer and then, for an LSTM, c of each layer.
     """
-
-    steps_tiles: ClassVar[bool] = True
 
     layers: tuple[GatedLayer, ...]
     readout_weight: Float[Array, "*#batch m h"] | None = member_field(2)
@@ -66,8 +66,8 @@ class GatedNetwork(AbstractNetwork):
         return self.layers[0].weight_ih.shape[-1]
 
     @property
-    def calls_user_code(self) -> bool:
-        return False
+    def _holds_user_code(self) -> bool:
+        return any(type(layer) is not GatedLayer for layer in self.layers)
 
     @property
     def rest_state(self) -> Float[np.ndarray, " n"]:
@@ -82,7 +82,15 @@ class GatedNetwork(AbstractNetwork):
             x = carries[-1][0]
         return _pack(carries), self._read_out(x)
 
-    def unroll(
+    def summary(self) -> str:
+        last = self.layers[-1].weight_hh.shape[-1]
+        outputs = last if self.readout_weight is None else self.readout_weight.shape[-2]
+        return f"{type(self).__name__}: {self.in_size} in, {outputs} out"
+
+    def scalable_parameters(self) -> dict[str, Parameter]:
+        return {"gain": Parameter(lambda net: [layer.weight_hh for layer in net.layers])}
+
+    def unroll_by_parts(
         self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:
         carries, xs = [], inputs

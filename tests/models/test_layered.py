@@ -173,7 +173,6 @@ def test_linear_loop_is_the_companion_matrix_of_the_linear_core(network):
     expected = np.block([[first + 0.2 * np.eye(2), second], [np.eye(2), np.zeros((2, 2))]])
     loop = jax.jit(lambda network: network.linear_loop)
     assert_allclose(loop(network), expected)
-    assert_allclose(loop(jax.tree.map(lambda a: a[..., None], network)), expected[..., None])
 
 
 def test_the_listing_order_changes_nothing():

@@ -16,7 +16,7 @@ from ...batching.threads import AbstractJob
 from ...batching.tiles import on_cpu, own_bytes, update_in_tiles
 from ...core.results import Reason
 from ...models.base import AbstractNetwork, flatten_state
-from ..system import Cycle, Mask, State, System, Tolerance, flat_step, tile_lanes
+from ..system import Cycle, Mask, State, System, Tolerance, flat_step, linear_loops, tile_lanes
 from .newton import Closed, close_cycle, draft_cycle, tame
 from .settle import Turn, first_budget, settle
 
@@ -112,9 +112,9 @@ class OrbitJob(AbstractJob):
         system = System.of(network, inputs)
         progress, turn, again = take_turn(system, progress, self.tolerance, limit)
         found = progress.found & _finite(jax.tree.map(lambda y: y[-1], turn.outputs))
-        if network.linear_loop is not None:
+        if (loops := linear_loops(network)) is not None:
             # An input that misses a resonance settles all the same, so only Newton can see A11.
-            found &= contracts(network.linear_loop)
+            found &= contracts(loops)
         if hint is not None and not self.follows_run:
             drafted = self._draft(system, progress.state, hint, jnp.zeros_like(progress.periods))
             found &= _is_beside(system, turn.states, drafted, self.tolerance)

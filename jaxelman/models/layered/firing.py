@@ -32,7 +32,7 @@ class Circuit(NamedTuple):
         following = self.remember(memories, values)
         return join(list(following.values())), values[self.graph.output]
 
-    def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
+    def linear_loop(self) -> Float[Array, "m m"] | None:
         """The matrix by which the cores of identity layers advance their own part of the state."""
         graph = self.graph
         cores = [
@@ -43,7 +43,6 @@ class Circuit(NamedTuple):
         if not cores:
             return None
         bias = self.biases[graph.output]
-        lanes = (1,) * (bias.ndim - 1)
         lengths = {
             name: graph.depths[name] * graph.sizes[name]
             for core in cores
@@ -52,10 +51,10 @@ class Circuit(NamedTuple):
         }
 
         def column(unit: Array) -> Array:
-            pieces = jax.lax.split(unit.reshape(-1, *lanes), list(lengths.values()))
+            pieces = jax.lax.split(unit, list(lengths.values()))
             memories, values = dict(zip(lengths, pieces, strict=True)), {}
             for core in cores:
-                zeros = {name: jnp.zeros((graph.sizes[name], *lanes), bias.dtype) for name in core}
+                zeros = {name: jnp.zeros(graph.sizes[name], bias.dtype) for name in core}
                 own = {name: memories[name] for name in core if name in memories}
                 values |= self.fire(one_by_one(core), zeros, {}, own)[0]
             return join(list(self.remember(memories, values).values()))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ...core.checks import as_array, as_count, as_key, float_dtype
 from ...core.fields import member_field
 from ..activations import ActivationsLike, as_activations
-from ..base import AbstractNetwork
+from ..base import AbstractNetwork, Parameter
 from ..layer import as_bias, as_factor, leave_room, random_weight
+from ..offers import built_in, require_built_in
 from .firing import Circuit, one_by_one
 from .graph import INPUT, Edge, Graph, Names, Split, wire
 from .unrolling import unroll
@@ -58,6 +59,7 @@ class Link:
     weight: Any = None
 
 
+@built_in(lanes=True)
 class LayeredNetwork(AbstractNetwork):
     """Named layers joined by forward, bypass, feedback and lateral links.
 
@@ -78,8 +80,6 @@ class LayeredNetwork(AbstractNetwork):
         biases: The biases, by layer.
         alphas: The context factors of the layers that have one. They are clipped on use.
     """
-
-    steps_tiles: ClassVar[bool] = True
 
     weights: dict[tuple[str, str, int], Float[Array, "*#batch _ _"]] = member_field(2)
     biases: dict[str, Float[Array, "*#batch _"]] = member_field(1)
@@ -234,15 +234,17 @@ class LayeredNetwork(AbstractNetwork):
         return np.zeros(self.graph.state_size, self.biases[self.output].dtype)
 
     @property
-    def calls_user_code(self) -> bool:
+    def _holds_user_code(self) -> bool:
         return not all(kind.is_built_in for kind in self.graph.activations.values())
 
     @property
-    def linear_loop(self) -> Float[Array, "m m *lanes"] | None:
+    def linear_loop(self) -> Float[Array, "m m"] | None:
+        """The matrix by which the loops of identity layers advance. For one network."""
         return self._circuit.linear_loop()
 
     def as_layered(self) -> Self:
         """The network itself, so that Elman networks and graphs can be read alike."""
+        require_built_in("as_layered", self)
         return self
 
     def step(
@@ -252,7 +254,14 @@ class LayeredNetwork(AbstractNetwork):
         stages = self.stages if in_stages else one_by_one(self.firing_order)
         return self._circuit.step(stages, state, u)
 
-    def unroll(
+    def summary(self) -> str:
+        return self.describe()
+
+    def scalable_parameters(self) -> dict[str, Parameter]:
+        fed_back = [edge for edge in self.graph.edges if edge.delay and edge.source != INPUT]
+        return {"gain": Parameter(lambda net: [net.weights[edge] for edge in fed_back])}
+
+    def unroll_by_parts(
         self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:
         return unroll(self._circuit, inputs, state)

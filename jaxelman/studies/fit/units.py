@@ -14,6 +14,7 @@ from ...models.gated import GatedNetwork
 from ...models.layer import clip_factor
 from ...models.layered.graph import INPUT
 from ...models.layered.network import LayeredNetwork
+from ...models.offers import has_graph, is_built_in, runs_user_code
 
 
 class Units(NamedTuple):
@@ -65,8 +66,8 @@ def is_transparent(network: AbstractNetwork) -> bool:
     """Whether its arrays are known to be weights and biases, which can take up the units."""
     if isinstance(network, CellNetwork):
         layers = [layer for layer in (network.cell, network.readout) if layer is not None]
-        return not network.calls_user_code and all(layer.use_bias for layer in layers)  # pyright: ignore
-    return isinstance(network, AbstractElman | LayeredNetwork | GatedNetwork)
+        return not runs_user_code(network) and all(layer.use_bias for layer in layers)  # pyright: ignore
+    return is_built_in(network)
 
 
 def in_units(network: AbstractNetwork, inputs: Units, outputs: Units) -> AbstractNetwork:
@@ -84,7 +85,7 @@ def in_units(network: AbstractNetwork, inputs: Units, outputs: Units) -> Abstrac
 
 def scale_contexts(network: Network, power: int) -> Network:
     """Multiply the weights that read a context by a power of its gain, 1 / (1 - alpha)."""
-    if not isinstance(network, AbstractElman | LayeredNetwork):
+    if not has_graph(network):
         return network
     layered = network.as_layered()
     weights = {
@@ -97,7 +98,7 @@ def scale_contexts(network: Network, power: int) -> Network:
 def state_units(network: AbstractNetwork, inputs: Units, outputs: Units) -> Units:
     """The units of the flat state of `in_units(network, ...)`. The offset is a neutral state."""
     offset = flatten_state(network.rest_state).astype(inputs.scale.dtype)
-    if not isinstance(network, AbstractElman | LayeredNetwork):
+    if not has_graph(network):
         return Units(offset, jnp.maximum(abs(offset), 1))
     layered, sources = network.as_layered(), _sources(network, inputs, outputs)
     scale = jnp.ones_like(offset)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ...core.checks import as_sequence
-from ...models.base import AbstractNetwork, flatten_state
+from ...models.base import AbstractNetwork, flatten_state, unroll_by_parts
 
 Vector = Float[Array, " _"]
 Run = Callable[[Vector, Vector], tuple[Vector, Vector]]  # (x, state) -> (residuals, last state)
@@ -20,7 +20,7 @@ def flat_run(
     network: AbstractNetwork, inputs: Float[Array, "time r"], state: Float[Array, " n"]
 ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:
     """Run one network from a flat state. Each output becomes one row."""
-    outputs, end = network.unroll(inputs, network.unflatten_state(state))
+    outputs, end = unroll_by_parts(network, inputs, state)
     return as_rows(outputs), flatten_state(end)
 
 
