@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import equinox as eqx
@@ -52,7 +53,7 @@ def for_each_member(
     ]
     results = np.empty(batch.shape, object)
     with (
-        progress(caller, batch.size, None if batch.shape else False) as advance,
+        progress(caller, batch.size) if batch.shape else nullcontext(lambda: None) as advance,
         np.errstate(all="ignore"),
     ):
         for index in np.ndindex(batch.shape):

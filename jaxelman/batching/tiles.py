@@ -17,6 +17,7 @@ _CACHE_BYTES = 96 * 2**10  # what the innermost loop over a CPU tile should touc
 _CPU_TILE_BYTES = 32 * 2**20
 _ACCELERATOR_TILE_BYTES = 2**30
 _MAX_VECTORISED_BYTES = 48 * 2**10  # a larger member fills the vector registers by itself
+_ANY_TURNS = 2**31 - 1
 
 
 def on_cpu() -> bool:
@@ -113,6 +114,7 @@ def update_in_tiles(
     record: Record,
     lanes: int,
     pending: Bool[Array, "*batch"] | None = None,
+    most_turns: int = _ANY_TURNS,
 ) -> Record:
     """Update a record of each member, again and again until that member is finished.
 
@@ -126,6 +128,7 @@ def update_in_tiles(
         record: Arrays whose leading axes are those of the batch.
         lanes: The size of a tile.
         pending: The members to work on, if not all.
+        most_turns: Stop after this many calls of `work`. The record must then show who is left.
     """
     shape, count = batch.shape, batch.size
     if count == 0:
@@ -133,9 +136,9 @@ def update_in_tiles(
     record = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[len(shape) :]), record)
     pending = None if pending is None else pending.ravel()
     if count <= lanes:
-        record = _update_one_tile(work, batch, record, lanes, pending)
+        record = _update_one_tile(work, batch, record, lanes, pending, most_turns)
     else:
-        record = _update_from_queue(work, batch, record, lanes, pending)
+        record = _update_from_queue(work, batch, record, lanes, pending, most_turns)
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), record)
 
 
@@ -144,24 +147,29 @@ def _record_tile(record: Record, members: Int[Array, " lanes"]) -> Record:
 
 
 def _update_one_tile(
-    work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None
+    work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None, most_turns: int
 ) -> Record:
     members = jnp.arange(lanes) % batch.size
     arguments = tile_of(batch, members)
 
-    def turn(carry: tuple[Record, Array]) -> tuple[Record, Array]:
-        old, wanted = carry
+    def turn(carry: tuple[Record, Array, Array]) -> tuple[Record, Array, Array]:
+        old, wanted, turns = carry
         new, again = work(old, **arguments)
-        return jax.tree.map(lambda new, old: jnp.where(wanted, new, old), new, old), wanted & again
+        kept = jax.tree.map(lambda new, old: jnp.where(wanted, new, old), new, old)
+        return kept, wanted & again, turns + 1
+
+    def unfinished(carry: tuple[Record, Array, Array]) -> Array:
+        _, wanted, turns = carry
+        return wanted.any() & (turns < most_turns)
 
     wanted = jnp.ones(lanes, bool) if pending is None else pending[members]
-    start = _record_tile(record, members), wanted
-    tile, _ = jax.lax.while_loop(lambda carry: carry[1].any(), turn, start)
+    start = _record_tile(record, members), wanted, jnp.int32(0)
+    tile = jax.lax.while_loop(unfinished, turn, start)[0]
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0)[: batch.size], tile)
 
 
 def _update_from_queue(
-    work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None
+    work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None, most_turns: int
 ) -> Record:
     count, lane = batch.size, jnp.arange(lanes, dtype=jnp.int32)
 
@@ -169,7 +177,7 @@ def _update_from_queue(
         return jnp.where(position < count, position, position - count)
 
     def turn(carry: tuple) -> tuple:
-        record, queue, head, waiting = carry
+        record, queue, head, waiting, turns = carry
         taken = jnp.minimum(waiting, lanes)
         # Spare lanes repeat real members, so they need no mask and are never slower.
         members = _rows(queue, wrap(head + jax.lax.rem(lane, taken)))
@@ -184,7 +192,11 @@ def _update_from_queue(
         slots = jnp.where(again, wrap(wrap(head + waiting) + place - 1), count)
         queue = queue.at[slots].set(members, mode="drop")
         record = jax.tree.map(store, record, tile)
-        return record, queue, wrap(head + taken), waiting - taken + place[-1]
+        return record, queue, wrap(head + taken), waiting - taken + place[-1], turns + 1
+
+    def unfinished(carry: tuple) -> Array:
+        *_, waiting, turns = carry
+        return (waiting > 0) & (turns < most_turns)
 
     queue, waiting = jnp.arange(count, dtype=jnp.int32), jnp.int32(count)
     if pending is not None:
@@ -194,5 +206,5 @@ def _update_from_queue(
             lambda: queue,
             lambda: jnp.flatnonzero(pending, size=count).astype(jnp.int32),
         )
-    start = record, queue, jnp.int32(0), waiting
-    return jax.lax.while_loop(lambda carry: carry[3] > 0, turn, start)[0]
+    start = record, queue, jnp.int32(0), waiting, jnp.int32(0)
+    return jax.lax.while_loop(unfinished, turn, start)[0]

@@ -22,6 +22,13 @@ def member_field(rank: int | None, training: Training = "always", **options: Any
     return eqx.field(metadata={"declaration": Declaration(rank, training)}, **options)
 
 
+class Ranked(eqx.Module):
+    """Arrays with `rank` axes for one member, where that is not known until run time."""
+
+    value: PyTree
+    rank: int | None = eqx.field(static=True)
+
+
 def construct(cls: type[Module], **fields: Any) -> Module:
     """A module with these fields. It skips `__init__`, and equinox's slow checks."""
     module = object.__new__(cls)
@@ -37,7 +44,9 @@ def declarations(tree: PyTree, inherited: Declaration) -> Iterator[Declaration]:
 
 def _follow(node: Any, path: tuple, declaration: Declaration) -> Declaration:
     for key in path:
-        if isinstance(node, eqx.Module):
+        if isinstance(node, Ranked):
+            declaration, node = declaration._replace(rank=node.rank), node.value
+        elif isinstance(node, eqx.Module):
             field = {field.name: field for field in dataclasses.fields(node)}[key.name]
             declaration = field.metadata.get("declaration", declaration)
             node = getattr(node, key.name)

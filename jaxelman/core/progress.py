@@ -1,19 +1,25 @@
 """A progress bar for long tasks, shown only where a person is watching."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 # Tasks that end sooner show nothing, and never import rich.
 _PATIENCE_SECONDS = 0.5
+# Held by the outermost task. The tasks within it show no bar of their own.
+_outermost = threading.Lock()
 
 
 @contextlib.contextmanager
 def progress(
     description: str, total: float | None, show: bool | None = None
 ) -> Iterator[Callable[..., None]]:
-    """Yield `advance(amount=1, note="")`, which moves a bar on standard error.
+    """Yield `advance(amount=1, note="")`, which moves a bar on standard error, from any thread.
 
     Args:
         description: The text before the bar.
@@ -21,23 +27,28 @@ def progress(
         show: True or False to insist. By default a bar appears after half a second, on a terminal
             or in a notebook.
     """
-    start, done, bar = time.monotonic(), 0.0, None
+    if not _outermost.acquire(blocking=False):
+        yield lambda amount=1, note="": None
+        return
+    start, done, bar, lock = time.monotonic(), 0.0, None, threading.Lock()
 
     def advance(amount: float = 1, note: str = "") -> None:
         nonlocal done, bar
-        done += amount
-        due = time.monotonic() - start > _PATIENCE_SECONDS if show is None else show
-        if bar is None and due:
-            bar = stack.enter_context(_bar(insist=bool(show)))
-            bar.add_task(description, total=total, note=note)
-        if bar is not None:
-            bar.update(bar.task_ids[0], completed=done, note=note)
+        with lock:
+            done += amount
+            due = time.monotonic() - start > _PATIENCE_SECONDS if show is None else show
+            if bar is None and due:
+                bar = stack.enter_context(_bar(insist=bool(show)))
+                bar.add_task(description, total=total, note=note)
+            if bar is not None:
+                bar.update(bar.task_ids[0], completed=done, note=note)
 
     with contextlib.ExitStack() as stack:
+        stack.callback(_outermost.release)
         yield advance
 
 
-def _bar(insist: bool) -> Any:
+def _bar(insist: bool) -> "Progress":
     from rich.console import Console
     from rich.progress import Progress, TextColumn
 

@@ -1,6 +1,7 @@
 """Why a member of a batch succeeded or failed."""
 
 import enum
+import inspect
 import warnings
 from typing import Any
 
@@ -99,12 +100,19 @@ def _describe(counts: dict[Reason, int], numbered: bool) -> str:
 
 
 def warn_of_failures(caller: str, result: Result) -> None:
-    """Warn once, with a count, if a member failed. Call it straight from the public function."""
+    """Warn once, with a count, if a member failed."""
     if is_concrete(result.code) and np.asarray(result.code).any():
         failures = {reason: count for reason, count in result.counts().items() if reason}
         summary = f"{sum(failures.values())} of {result.code.size} failed"
-        message = f"{caller}: {summary} ({_describe(failures, numbered=True)})"
-        warnings.warn(message, NumericalWarning, stacklevel=3)
+        warn(f"{caller}: {summary} ({_describe(failures, numbered=True)})")
+
+
+def warn(message: str) -> None:
+    """Give a `NumericalWarning` that points to the user's line, however deep we are."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxelman."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, NumericalWarning, stacklevel=level)
 
 
 def fill_failures(tree: PyTree, success: Bool[Array, "*batch"], fill: ArrayLike) -> PyTree:

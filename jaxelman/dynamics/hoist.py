@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ..batching.batches import Batch
-from ..batching.threads import is_transformed
 from ..core.checks import is_concrete
+from ..core.contexts import is_transformed
 from ..models.base import AbstractNetwork, flatten_state
 from ..models.offers import linear_loop, runs_user_code
 from .system import flat_step

@@ -13,9 +13,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..batching.batches import Batch, take_networks
-from ..batching.threads import compiler_options, is_transformed
+from ..batching.programs import compiler_options
 from ..batching.unroll import unroll_batch
 from ..core.checks import as_array, as_sequence, float_dtype
+from ..core.contexts import is_transformed
 from ..core.fields import Declaration, construct, declarations
 from .layer import clip_factor
 from .offers import offers, steps_in_lanes

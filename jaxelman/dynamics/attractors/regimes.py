@@ -17,8 +17,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ...batching.batches import Batch
+from ...batching.jobs import AbstractJob, Cost, Work, run
 from ...batching.linalg import matvec, peak
-from ...batching.threads import AbstractJob, run
 from ...batching.tiles import on_cpu, own_bytes, update_in_tiles
 from ...core.checks import float_dtype
 from ...models.base import AbstractNetwork
@@ -124,10 +124,11 @@ class _RegimeJob(AbstractJob):
     tolerance: Tolerance
     transient: int
 
-    def member_bytes(self, batch: Batch) -> int:
-        return own_bytes(batch) + 1024 * self.size  # long runs are worth a thread
+    def cost(self, batch: Batch) -> Cost:
+        size = own_bytes(batch) + 1024 * self.size
+        return Cost(size, 8 * size)  # long runs are worth a thread
 
-    def begin(self, batch: Batch) -> tuple[Fate, None, None]:
+    def begin(self, batch: Batch) -> Work:
         lanes = tile_lanes(batch, self.size, self.period)
         fate, notes = batch.map(self._unstarted)
         unknown = fate.residual
@@ -150,7 +151,7 @@ class _RegimeJob(AbstractJob):
             own_group = (record[0].multiple[..., None] >= np.array(_LENGTH_GROUPS)).sum(-1)
             return update_in_tiles(self._measure, batch, record, lanes, own_group == group)
 
-        return jax.lax.fori_loop(0, len(_LENGTH_GROUPS) + 1, measure, record)[0], None, None
+        return Work(jax.lax.fori_loop(0, len(_LENGTH_GROUPS) + 1, measure, record)[0])
 
     def _periods(self, window: Array | int) -> Array:
         """The length of a window. The plain ones make up the transient."""

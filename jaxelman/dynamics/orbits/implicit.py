@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
-from ...batching.threads import AbstractJob, run
+from ...batching.jobs import AbstractJob, Cost, Work, run
 from ...batching.tiles import own_bytes, update_in_tiles
 from ...core.results import Reason, fill_failures
 from ...models.base import AbstractNetwork
@@ -101,10 +101,11 @@ class _ResponseJob(AbstractJob):
     tolerance: Tolerance
     adjoint: bool
 
-    def member_bytes(self, batch: Batch) -> int:
-        return own_bytes(batch) + 8 * self.size * self.period
+    def cost(self, batch: Batch) -> Cost:
+        size = own_bytes(batch) + 8 * self.size * self.period
+        return Cost(size, 8 * size)
 
-    def begin(self, batch: Batch) -> tuple[Cycles, Array, None]:
+    def begin(self, batch: Batch) -> Work:
         def unstarted(forcing: Array, success: Array, **_: PyTree) -> Progress:
             zeros, unknown = jnp.zeros_like(forcing), jnp.full((), jnp.nan, forcing.dtype)
             silent = ~success | jnp.all(forcing == 0)
@@ -112,11 +113,16 @@ class _ResponseJob(AbstractJob):
 
         progress, lanes = batch.map(unstarted), tile_lanes(batch, self.size, self.period)
         progress = update_in_tiles(self._settle, batch, progress, lanes, ~progress.found)
-        return progress.states, ~progress.found, None
+        return Work(progress.states, (~progress.found).astype(int))
 
-    def finish(self, batch: Batch, answer: Cycles, pending: Array, notes: None) -> Cycles:
+    @property
+    def stages(self) -> tuple:
+        return (self.finish,)
+
+    def finish(self, batch: Batch, work: Work) -> Work:
         lanes = tile_lanes(batch, self.size, self.period, matrices=3)
-        return update_in_tiles(self._close, batch, answer, lanes, pending)
+        answer = update_in_tiles(self._close, batch, work.answer, lanes, work.waits_for(1))
+        return Work(answer, jnp.zeros(batch.shape, int))
 
     def _system(
         self, network: AbstractNetwork, inputs: Array, states: Cycle, forcing: Cycle, success: Mask

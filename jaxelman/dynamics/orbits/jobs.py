@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ...batching.batches import Batch
+from ...batching.jobs import AbstractJob, Cost, Work
 from ...batching.linalg import contracts, peak
-from ...batching.threads import AbstractJob
 from ...batching.tiles import on_cpu, own_bytes, update_in_tiles
 from ...core.results import Reason
 from ...models.base import AbstractNetwork, flatten_state
@@ -63,19 +63,26 @@ class OrbitJob(AbstractJob):
         """Whether the orbit wanted is the one that a run reaches, not the one near the hint."""
         return self.hint in ("rest", "start")
 
-    def member_bytes(self, batch: Batch) -> int:
-        return own_bytes(batch) + 16 * self.size * self.period
+    def cost(self, batch: Batch) -> Cost:
+        size = own_bytes(batch) + 16 * self.size * self.period
+        return Cost(size, 8 * size)
 
-    def begin(self, batch: Batch) -> tuple[Found, Array, Progress]:
+    def begin(self, batch: Batch) -> Work:
         wide, narrow = self._lanes(batch)
         limit = self.max_periods
         if narrow < wide:
             limit = min(limit, max(_WIDE_STEPS // self.period, 8))
         work = functools.partial(self._settle, limit)
         progress = update_in_tiles(work, batch, batch.map(self._unstarted), wide)
-        return _answer(progress), ~progress.found, progress._replace(states=None, outputs=None)
+        notes = progress._replace(states=None, outputs=None)
+        return Work(_answer(progress), (~progress.found).astype(int), notes)
 
-    def finish(self, batch: Batch, answer: Found, pending: Array, notes: Progress) -> Found:
+    @property
+    def stages(self) -> tuple:
+        return (self.finish,)
+
+    def finish(self, batch: Batch, given: Work) -> Work:
+        answer, pending, notes = given.answer, given.waits_for(1), given.notes
         wide, narrow = self._lanes(batch)
         if narrow < wide and self.follows_run:
             work = functools.partial(self._settle, self.max_periods)
@@ -84,7 +91,8 @@ class OrbitJob(AbstractJob):
             answer, pending = _answer(notes), ~notes.found
         lanes = tile_lanes(batch, self.size, self.period, matrices=3)
         record = answer, notes.state, notes.gap, jnp.zeros_like(notes.periods)
-        return update_in_tiles(self._close, batch, record, lanes, pending)[0]
+        answer = update_in_tiles(self._close, batch, record, lanes, pending)[0]
+        return Work(answer, jnp.zeros(batch.shape, int), given.notes)
 
     def _lanes(self, batch: Batch) -> tuple[int, int]:
         """The tiles for the first turns, and for long runs, which few members may need."""

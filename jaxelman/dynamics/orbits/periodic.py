@@ -3,8 +3,9 @@
 from jaxtyping import ArrayLike, Float, PyTree
 
 from ...batching.batches import Batch
-from ...batching.threads import is_transformed, run
+from ...batching.jobs import run
 from ...core.checks import as_count, float_dtype
+from ...core.contexts import is_transformed
 from ...core.fields import construct
 from ...core.results import Result, fill_failures, warn_of_failures
 from ...models.base import AbstractNetwork

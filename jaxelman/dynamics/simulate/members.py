@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from ...batching import threads, tiles
+from ...batching import jobs, tiles
 from ...batching.batches import Batch
 from ...core.checks import is_concrete
 from ...core.results import Reason
@@ -37,12 +37,12 @@ def solve(mode: Mode, batch: Batch) -> Outcome:
         if is_concrete(outcome.code):
             return outcome
     # A continued run keeps its size, so that a loop can carry it.
-    return threads.run(_Job(mode, sizes[:1] if mode.least_capacity else sizes[:2][-1:]), batch)
+    return jobs.run(_Job(mode, sizes[:1] if mode.least_capacity else sizes[:2][-1:]), batch)
 
 
 def _first_with_room(mode: Mode, batch: Batch, attempts: list[tuple[int, ...]]) -> Outcome:
     first, *others = filter(None, attempts)
-    outcome = threads.run(_Job(mode, first), batch)
+    outcome = jobs.run(_Job(mode, first), batch)
     if others and is_concrete(outcome.code) and _is_crowded(np.asarray(outcome.code)).any():
         return _first_with_room(mode, batch, others)
     return outcome
@@ -66,28 +66,32 @@ def _is_crowded(code: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job(threads.AbstractJob):
+class _Job(jobs.AbstractJob):
     """Solve with a ring of the first size, and again with the second if it was too small."""
 
     mode: Mode
     sizes: tuple[int, ...]
 
-    def member_bytes(self, batch: Batch) -> int:
-        # A member is so much work that even a small batch deserves threads.
-        return int(np.clip(8 * batch.unpack()["network"].size ** 2, 2**13, 2**17))
+    def cost(self, batch: Batch) -> jobs.Cost:
+        # A member is so much work that even a small batch deserves jobs.
+        size = int(np.clip(8 * batch.unpack()["network"].size ** 2, 2**13, 2**17))
+        return jobs.Cost(size, 8 * size)
 
-    def begin(self, batch: Batch) -> tuple[Outcome, Array | None, None]:
+    def begin(self, batch: Batch) -> jobs.Work:
         outcome = solve_in_tiles(self.mode._replace(capacity=self.sizes[0]), batch)
-        return outcome, _is_crowded(outcome.code) if len(self.sizes) > 1 else None, None
+        return jobs.Work(outcome, _is_crowded(outcome.code).astype(int) if self.stages else None)
 
-    def finish(self, batch: Batch, answer: Outcome, pending: Array, notes: None) -> Outcome:
-        def again(answer: Outcome) -> Outcome:
-            redone = solve_in_tiles(self.mode._replace(capacity=self.sizes[1]), batch, pending)
-            return jax.tree.map(
-                lambda new, old: jnp.where(pending.T, new.T, old.T).T, redone, answer
-            )
+    @property
+    def stages(self) -> tuple:
+        return (self._with_larger_ring,) * (len(self.sizes) > 1)
 
-        return jax.lax.cond(pending.any(), again, lambda same: same, answer)
+    def _with_larger_ring(self, batch: Batch, work: jobs.Work) -> jobs.Work:
+        pending = work.waits_for(1)
+        redone = solve_in_tiles(self.mode._replace(capacity=self.sizes[1]), batch, pending)
+        answer = jax.tree.map(
+            lambda new, old: jnp.where(pending.T, new.T, old.T).T, redone, work.answer
+        )
+        return jobs.Work(answer, jnp.zeros(batch.shape, int))
 
 
 def solve_in_tiles(

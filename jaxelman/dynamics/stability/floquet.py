@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Complex, Float
 
 from ...batching.batches import Batch, take_members
-from ...batching.threads import run
+from ...batching.jobs import run
 from ...core.checks import float_dtype, is_concrete
 from ...core.results import fill_failures
 from ...models.base import AbstractNetwork

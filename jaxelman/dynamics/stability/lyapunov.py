@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.jobs import AbstractJob, Cost, Work, run
 from ...batching.linalg import diagonal, orthonormalize
-from ...batching.threads import AbstractJob, run
 from ...batching.tiles import own_bytes, update_in_tiles
 from ...core.checks import as_count, float_dtype
 from ...core.results import Reason, Result, fill_failures, warn_of_failures
@@ -70,17 +70,18 @@ class _LyapunovJob(AbstractJob):
     transient: int
     periods: int
 
-    def member_bytes(self, batch: Batch) -> int:
+    def cost(self, batch: Batch) -> Cost:
         # A long run is worth a thread even for a few small members.
-        return own_bytes(batch) + 8 * self.size * self.count * min(self.periods, 16)
+        size = own_bytes(batch) + 8 * self.size * self.count * min(self.periods, 16)
+        return Cost(size, 8 * size)
 
-    def begin(self, batch: Batch) -> tuple[Array, None, None]:
+    def begin(self, batch: Batch) -> Work:
         def work(record: Array, **tile: PyTree) -> tuple[Array, bool]:
             return self.average(lanes, **tile), False
 
         lanes = tile_lanes(batch, self.size, 1, matrices=int(self.count > 1))
         exponents = jnp.zeros((*batch.shape, self.count), batch.unpack()["inputs"].dtype)
-        return update_in_tiles(work, batch, exponents, lanes), None, None
+        return Work(update_in_tiles(work, batch, exponents, lanes))
 
     def average(self, lanes: int, network: AbstractNetwork, inputs: Array, start: State) -> Array:
         system = System.of(network, inputs)

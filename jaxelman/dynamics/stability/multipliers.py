@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Complex, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.jobs import AbstractJob, Cost, Work
 from ...batching.linalg import diagonal, each_matrix, identity, matmul, orthonormalize
-from ...batching.threads import AbstractJob
 from ...batching.tiles import own_bytes, update_in_tiles
 from ...models.base import AbstractNetwork
 from ..system import Cycle, Matrix, State, System, tile_lanes
@@ -46,11 +46,12 @@ class MultiplierJob(AbstractJob):
     size: int
     period: int
 
-    def member_bytes(self, batch: Batch) -> int:
+    def cost(self, batch: Batch) -> Cost:
         # A QR step costs far more than its data, so count it as larger to use the threads sooner.
-        return self.size * own_bytes(batch)
+        size = self.size * own_bytes(batch)
+        return Cost(size, 8 * size)
 
-    def begin(self, batch: Batch) -> tuple[Complex[Array, "*batch n"], None, None]:
+    def begin(self, batch: Batch) -> Work:
         def work(
             logs: Array, network: AbstractNetwork, inputs: Array, states: Cycle, **_: Array
         ) -> tuple:
@@ -59,7 +60,7 @@ class MultiplierJob(AbstractJob):
         dtype = jnp.result_type(batch.unpack()["states"], jnp.complex64)
         lanes = tile_lanes(batch, self.size, 1, matrices=1)
         logs = jnp.zeros((*batch.shape, self.size), dtype)
-        return update_in_tiles(work, batch, logs, lanes), None, None
+        return Work(update_in_tiles(work, batch, logs, lanes))
 
 
 def generic_basis(size: int, count: int, lanes: int, dtype: np.dtype) -> Matrix:

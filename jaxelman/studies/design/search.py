@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ...batching.batches import Batch
-from ...batching.threads import is_transformed
+from ...core.contexts import is_transformed
 from ...core.progress import progress
 from ...dynamics.orbits.orbit import Orbit
 from ...dynamics.orbits.periodic import periodic_orbit

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from ...batching.batches import Batch
-from ...batching.threads import AbstractJob, run
+from ...batching.jobs import AbstractJob, Cost, Work, run
 from ...batching.tiles import on_cpu
 from ...proofs.certify import certify
 from ..optimise.descent import Search, advance, begin
@@ -144,11 +144,11 @@ class _Step(AbstractJob):
     size: int
     window: int
 
-    def member_bytes(self, batch: Batch) -> int:
-        return 2**30  # a restart fills a core's cache, so each is a chunk of its own
+    def cost(self, batch: Batch) -> Cost:
+        return Cost(2**30, 0)  # a restart fills a core's cache, so each is a chunk of its own
 
-    def begin(self, batch: Batch) -> tuple[PyTree, None, None]:
-        return batch.map(self._member), None, None
+    def begin(self, batch: Batch) -> Work:
+        return Work(batch.map(self._member))
 
     def _member(self, training: Training, row: Vector) -> PyTree:
         _, unravel = ravel_pytree(_search(jnp.zeros(self.size, row.dtype), self.window))

@@ -12,8 +12,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ...batching.threads import compiler_options, core_count, in_threads, is_reentrant
+from ...batching.programs import compiler_options
+from ...batching.threads import core_count, in_threads
 from ...batching.tiles import on_cpu, select
+from ...core.internals import is_reentrant
 from .columns import Columns, SweepOptions, describe
 from .members import Members
 

@@ -1,0 +1,23 @@
+"""If one of these fails after an upgrade, a library has changed what core/internals.py leans on."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from jaxelman.batching.linalg import solve
+from jaxelman.core.internals import is_reentrant, literals_as_constants
+
+
+def test_the_floats_of_a_jaxpr_can_be_made_constants():
+    lifted, floats = literals_as_constants(jax.make_jaxpr(lambda x: 0.5 * x)(np.ones(2)).jaxpr)
+    assert floats == [0.5]
+    (tripled,) = jaxpr_as_fun(ClosedJaxpr(lifted, [np.float64(3)]))(np.ones(2))
+    np.testing.assert_array_equal(tripled, [3, 3])
+
+
+def test_batched_lapack_calls_show_in_the_text_of_a_program():
+    matrices = np.ones((20, 20, 20))
+    assert is_reentrant(jax.jit(solve).lower(matrices, matrices))
+    if jax.default_backend() == "cpu":
+        assert not is_reentrant(jax.jit(jnp.linalg.solve).lower(matrices, matrices))
