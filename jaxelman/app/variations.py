@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from ..files.model_files import Model
 from ..models.delayed import AbstractDelayedNetwork
-from ..models.gated import GatedNetwork
+from ..models.imported.gated import GatedNetwork
 from ..models.layered.graph import INPUT
 from ..models.layered.network import LayeredNetwork
 from .analysis.output import table as text_table

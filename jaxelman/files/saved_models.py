@@ -23,9 +23,9 @@ from ..core.checks import is_concrete
 from ..models.activations import NAMED, Activation, Activations
 from ..models.delayed import MAM, DelayedNetwork
 from ..models.elman import Elman, OHFElman
-from ..models.gated import GatedNetwork
+from ..models.imported.gated import GatedNetwork
+from ..models.imported.torch_import import from_torch
 from ..models.layered.network import Layer, LayeredNetwork, Link
-from ..models.torch_import import from_torch
 from ..studies.memories.memory import Memory, memorize
 
 FORMAT = "jaxelman"

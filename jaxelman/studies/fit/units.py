@@ -8,9 +8,9 @@ from jaxtyping import Array, Float, PyTree
 
 from ...core.fields import member_field
 from ...models.base import AbstractNetwork, Network, assemble, flatten_state
-from ...models.cells import CellNetwork
 from ...models.elman import AbstractElman, OHFElman
-from ...models.gated import GatedNetwork
+from ...models.imported.cells import CellNetwork
+from ...models.imported.gated import GatedNetwork
 from ...models.layer import clip_factor
 from ...models.layered.graph import INPUT
 from ...models.layered.network import LayeredNetwork

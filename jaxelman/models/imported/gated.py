@@ -9,11 +9,11 @@ import numpy as np
 from jax.nn import sigmoid
 from jaxtyping import Array, Float
 
-from ..batching.linalg import matvec
-from ..core.fields import member_field
-from .base import AbstractNetwork, Parameter
-from .layer import apply_to_rows, join
-from .offers import built_in
+from ...batching.linalg import matvec
+from ...core.fields import member_field
+from ..base import AbstractNetwork, Parameter
+from ..layer import apply_to_rows, join
+from ..offers import built_in
 
 # A layer's state: (h,) for a GRU, and (h, c) for an LSTM.
 Carry = tuple[Array, ...]

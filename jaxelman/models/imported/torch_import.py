@@ -8,12 +8,12 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
-from ..core.checks import as_array, float_dtype
-from .base import assemble
-from .elman import Elman
+from ...core.checks import as_array, float_dtype
+from ..base import assemble
+from ..elman import Elman
+from ..layered.graph import INPUT
+from ..layered.network import Layer, LayeredNetwork, Link
 from .gated import GatedLayer, GatedNetwork
-from .layered.graph import INPUT
-from .layered.network import Layer, LayeredNetwork, Link
 
 # A cell's keys have no layer number.
 _KEY = re.compile(r"(?P<prefix>.*\.)?(?P<name>weight_h[hr]|weight_ih|bias_[ih]h)(_l(?P<at>\d+))?")

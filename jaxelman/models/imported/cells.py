@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .base import AbstractNetwork
-from .offers import built_in
+from ..base import AbstractNetwork
+from ..offers import built_in
 
 Cell = eqx.nn.GRUCell | eqx.nn.LSTMCell
 

@@ -1,0 +1,1 @@
+"""Networks from other libraries: equinox cells, and the recurrent layers of PyTorch."""
