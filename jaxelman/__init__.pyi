@@ -33,6 +33,7 @@ from .models.imported.torch_import import from_torch as from_torch
 from .models.layered.network import Layer as Layer
 from .models.layered.network import LayeredNetwork as LayeredNetwork
 from .models.layered.network import Link as Link
+from .models.units import Units as Units
 from .models.wrapped import from_step as from_step
 from .proofs.certify import certify as certify
 from .proofs.contraction.estimate import contraction as contraction

@@ -57,7 +57,9 @@ class Closure(eqx.Module):
         fingerprint = _describe(jaxpr), _describe_rules(jaxpr)
         program = Program(fingerprint, hash(fingerprint), jax.tree.structure(shapes), jaxpr)
         values = *traced.consts, *floats
-        return cls(program, tuple(v if isinstance(v, jax.Array) else np.asarray(v) for v in values))
+        # A tracer may stand for a Python float, which has no shape once it is unwrapped.
+        arrays = (jnp.asarray(v) if isinstance(v, jax.Array) else np.asarray(v) for v in values)
+        return cls(program, tuple(arrays))
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         function = jaxpr_as_fun(ClosedJaxpr(self.program.jaxpr, self.captured))

@@ -17,7 +17,13 @@ def is_concrete(tree: PyTree) -> bool:
 
 
 def float_dtype(*values: PyTree) -> np.dtype:
-    """The dtype to compute in. Float arrays decide it, and Python numbers follow them."""
+    """The dtype to compute in. Float arrays decide it, and Python numbers follow them.
+
+    A value that was traced for one dtype says so in its `float_dtype`, whatever constants it holds.
+    """
+    for value in values:
+        if (traced_for := getattr(value, "float_dtype", None)) is not None:
+            return traced_for
     dtypes = {
         leaf.dtype
         for leaf in jax.tree.leaves(values)

@@ -27,13 +27,25 @@ class Ranked(eqx.Module):
 
     value: PyTree
     rank: int | None = eqx.field(static=True)
+    training: Training = eqx.field(static=True, default="always")
 
 
 def construct(cls: type[Module], **fields: Any) -> Module:
     """A module with these fields. It skips `__init__`, and equinox's slow checks."""
     module = object.__new__(cls)
-    vars(module).update(fields)
+    for name, value in fields.items():
+        object.__setattr__(module, name, value)  # as the `__init__` of any frozen dataclass does
     return module
+
+
+def replace(module: Module, **fields: Any) -> Module:
+    """`dataclasses.replace` for a module whose `__init__` does not take its fields."""
+    return construct(type(module), **field_values(module) | fields)
+
+
+def field_values(module: eqx.Module) -> dict[str, Any]:
+    """A module's fields by name."""
+    return {field.name: getattr(module, field.name) for field in dataclasses.fields(module)}
 
 
 def declarations(tree: PyTree, inherited: Declaration) -> Iterator[Declaration]:
@@ -45,7 +57,7 @@ def declarations(tree: PyTree, inherited: Declaration) -> Iterator[Declaration]:
 def _follow(node: Any, path: tuple, declaration: Declaration) -> Declaration:
     for key in path:
         if isinstance(node, Ranked):
-            declaration, node = declaration._replace(rank=node.rank), node.value
+            declaration, node = Declaration(node.rank, node.training), node.value
         elif isinstance(node, eqx.Module):
             field = {field.name: field for field in dataclasses.fields(node)}[key.name]
             declaration = field.metadata.get("declaration", declaration)

@@ -1,7 +1,6 @@
 """What all models share, and what the solvers know about a discrete-time network."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
@@ -13,13 +12,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..batching.batches import Batch, take_networks
-from ..batching.programs import compiler_options
+from ..batching.programs import program, signature
 from ..batching.unroll import unroll_batch
 from ..core.checks import as_array, as_sequence, float_dtype
-from ..core.contexts import is_transformed
-from ..core.fields import Declaration, construct, declarations
+from ..core.contexts import is_transformed, standard_modes
+from ..core.fields import Declaration, construct, declarations, field_values
 from .layer import clip_factor
-from .offers import offers, steps_in_lanes
+from .offers import offers, runs_user_code, steps_in_lanes
 
 
 class Parameter(NamedTuple):
@@ -100,8 +99,13 @@ class AbstractNetwork(AbstractModel):
         inputs = type(self).as_inputs(self, inputs, dtype)
         if state is not None:
             state = type(self).as_state(self, "state", state, dtype)
-        batch = Batch.of(network=(self, None), inputs=(inputs, 2), state=(state, 1))
-        return _compiled_run(is_transformed())(batch)
+        network = self
+        if runs_user_code(self):
+            from .traced import trace_network  # which builds on this class
+
+            network = trace_network(self, inputs, own_unroll=True)
+        batch = Batch.of(network=(network, None), inputs=(inputs, 2), state=(state, 1))
+        return program(_run, (), signature(batch), not is_transformed())(batch)
 
     def __hash__(self) -> int:
         # `jax.jit(network)` hashes its function, and the arrays in a network cannot be hashed.
@@ -172,6 +176,12 @@ def assemble(cls: type[Model], **fields: Any) -> Model:
     return network
 
 
+def initialise(model: AbstractModel, source: AbstractModel, **changes: Array) -> None:
+    """Within the `__init__` of `model`, give it the fields of `source`, with some changes."""
+    for name, value in (field_values(source) | changes).items():
+        setattr(model, name, value)
+
+
 def flatten_state(state: PyTree) -> Float[Array, " n"]:
     """The state of one network as a vector."""
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(state)])
@@ -193,11 +203,7 @@ def unroll_by_parts(
     return network.unroll_by_parts(inputs, network.unflatten_state(state))  # pyright: ignore[reportAttributeAccessIssue]
 
 
-@functools.cache
-def _compiled_run(is_traced: bool) -> Callable:
-    return jax.jit(_run, compiler_options=None if is_traced else compiler_options())
-
-
+@standard_modes
 def _run(batch: Batch) -> tuple[PyTree, PyTree]:
     network, inputs, state = batch.unpack().values()
     if state is None:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from ..core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
 from ..core.fields import member_field
 from .activations import Activations, ActivationsLike, as_activations
-from .base import AbstractModel, Parameter, assemble
+from .base import AbstractModel, Parameter, assemble, initialise
 from .offers import built_in, require_built_in
 
 
@@ -136,7 +136,7 @@ class DelayedNetwork(AbstractDelayedNetwork):
         key: PRNGKeyArray,
     ):
         W = _random_weights(as_count("size", size), key)
-        vars(self).update(vars(self.from_weights(W, delays, decay, bias, activation)))
+        initialise(self, DelayedNetwork.from_weights(W, delays, decay, bias, activation))
 
     @classmethod
     def from_weights(
@@ -218,7 +218,7 @@ class MAM(AbstractDelayedNetwork):
     ):
         fields = _as_fields(fields)
         W = jnp.where(_between(fields), _random_weights(sum(fields), key), 0)
-        vars(self).update(vars(self.from_weights(W, delays, fields, decay, bias, activation)))
+        initialise(self, MAM.from_weights(W, delays, fields, decay, bias, activation))
 
     @classmethod
     def from_weights(

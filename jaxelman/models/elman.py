@@ -1,5 +1,6 @@
 """Elman networks: classical, modified, and with output feedback."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -9,15 +10,17 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..core.checks import as_array, as_count, as_key, float_dtype
-from ..core.fields import member_field
+from ..core.fields import member_field, replace
 from .activations import Activations, ActivationsLike, as_activations
-from .base import AbstractNetwork, Parameter, assemble
+from .base import AbstractNetwork, Parameter, assemble, initialise
 from .layer import as_bias, as_factor, clip_factor, fire, leave_room, random_weight, remember
-from .layered.firing import Circuit
+from .layered.firing import ByName, Circuit
 from .layered.graph import INPUT, Edge, wire
 from .layered.network import LayeredNetwork
+from .layered.units import arrays_in_units, state_in_units
 from .layered.unrolling import unroll
 from .offers import built_in, require_built_in
+from .units import Units
 
 
 class AbstractElman(AbstractNetwork):
@@ -62,6 +65,25 @@ class AbstractElman(AbstractNetwork):
                 weights = {**weights, ("hidden", "output", 0): jnp.asarray(identity)}
         return assemble(LayeredNetwork, graph=graph, weights=weights, biases=biases, alphas=alphas)
 
+    def with_graph_arrays(self, weights: dict, biases: ByName) -> Self:
+        """Undo `as_layered`, with these weights and biases in place of the graph's own."""
+        return replace(
+            self,
+            A=weights["hidden", "hidden", 1],
+            B=weights[INPUT, "hidden", 0],
+            C=None if self.C is None else weights["hidden", "output", 0],
+            hidden_bias=biases["hidden"],
+            output_bias=biases["output"],
+        )
+
+    def in_units(self, inputs: Units, outputs: Units) -> Self:
+        """The network that does in these units what this one does to standardised data."""
+        return self.with_graph_arrays(*arrays_in_units(self._circuit(), inputs, outputs))
+
+    def state_units(self, inputs: Units, outputs: Units) -> Units:
+        """The units of that network's state."""
+        return state_in_units(self._circuit(), inputs, outputs)
+
     def summary(self) -> str:
         sizes = f"{self.in_size} in, {self.hidden_size} hidden, {self.out_size} out"
         return f"{type(self).__name__}: {sizes}"
@@ -83,6 +105,10 @@ class AbstractElman(AbstractNetwork):
         self, inputs: Float[Array, "time r"], state: Float[Array, " state"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " state"]]:
         return unroll(self._circuit(), inputs, state)
+
+    def _map_activations(self, change: Callable[[Activations], Activations]) -> Self:
+        hidden, output = change(self.activation), change(self.output_activation)
+        return replace(self, activation=hidden, output_activation=output)
 
     def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Array]]:
         """The delayed links of the graph, and the context factors of their sources."""
@@ -127,8 +153,8 @@ class Elman(AbstractElman):
         key: PRNGKeyArray,
     ):
         A, B, C, _ = _random_weights(in_size, hidden_size, out_size, key)
-        drawn = self.from_weights(A, B, C, alpha, None, None, activation, output_activation)
-        vars(self).update(vars(drawn), A=leave_room(A, drawn.alpha))
+        drawn = Elman.from_weights(A, B, C, alpha, None, None, activation, output_activation)
+        initialise(self, drawn, A=leave_room(A, drawn.alpha))
 
     @classmethod
     def from_weights(
@@ -189,10 +215,10 @@ class OHFElman(AbstractElman):
         key: PRNGKeyArray,
     ):
         A, B, C, D = _random_weights(in_size, hidden_size, out_size, key)
-        drawn = self.from_weights(
+        drawn = OHFElman.from_weights(
             A, B, C, D, alpha, gamma, activation=activation, output_activation=output_activation
         )
-        vars(self).update(vars(drawn), A=leave_room(A, drawn.alpha), D=leave_room(D, drawn.gamma))
+        initialise(self, drawn, A=leave_room(A, drawn.alpha), D=leave_room(D, drawn.gamma))
 
     @classmethod
     def from_weights(
@@ -227,6 +253,9 @@ class OHFElman(AbstractElman):
         if not self.output_activation.is_identity:
             return None
         return self.D + clip_factor(self.gamma) * jnp.eye(self.out_size, dtype=self.D.dtype)
+
+    def with_graph_arrays(self, weights: dict, biases: ByName) -> Self:
+        return replace(super().with_graph_arrays(weights, biases), D=weights["output", "output", 1])
 
     def scalable_parameters(self) -> dict[str, Parameter]:
         gamma = Parameter(lambda net: [net.gamma], scales=False, low=0, high=1)

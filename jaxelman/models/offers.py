@@ -2,12 +2,14 @@
 
 Besides its equations, a class may declare these, each under a fixed name:
 
-    as_layered         its form for proofs and plots: the same network as a graph of layers
-    linear_loop        the matrix of a linear feedback loop, for one network, or None
-    unroll_by_parts    a whole run that is quicker than one step after another
-    in_units           how its weights take up the scaling of data, for `fit`
-    variables          its named variables at one step, for reports
-    file_structure     what a saved file holds besides the arrays, with `from_file_structure`
+    as_layered           its form for proofs and plots: the same network as a graph of layers
+    with_graph_arrays    the way back from that form, with other weights and biases
+    linear_loop          the matrix of a linear feedback loop, for one network, or None
+    unroll_by_parts      a whole run that is quicker than one step after another
+    in_units             how its weights take up the scaling of data, for `fit`
+    state_units          the scaling of its state that results
+    variables            its named variables at one step, for reports
+    file_structure       what a saved file holds besides the arrays, with `from_file_structure`
 
 Each describes the equations of the class that wrote it. A subclass that changes those equations
 inherits the attribute, but not its truth, so ask `offers` and never `hasattr`.
@@ -27,7 +29,9 @@ _DECLARATIONS = frozenset(
         "as_layered",
         "linear_loop",
         "unroll_by_parts",
+        "with_graph_arrays",
         "in_units",
+        "state_units",
         "variables",
         "file_structure",
         "from_file_structure",
@@ -95,6 +99,11 @@ def linear_loop(network: object) -> Float[Array, "m m"] | None:
     return network.linear_loop if offers(network, "linear_loop") else None  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def takes_units(network: object) -> bool:
+    """Whether its trained arrays are weights and biases, which `in_units` can convert."""
+    return offers(network, "in_units") and getattr(network, "can_take_units", True)
+
+
 def require_built_in(caller: str, model: object) -> None:
     """Raise a TypeError that names what a subclass overrides, unless the model `is_built_in`."""
     if is_built_in(model):
@@ -134,6 +143,7 @@ def _overrides(cls: type, parent: type) -> set[str]:
         for name in inherited & added
         if (name in _SPECIAL or not name.startswith("__"))
         and name not in _COSMETIC
+        and name not in getattr(parent, "__abstractmethods__", ())
         and not isinstance(inspect.getattr_static(parent, name, None), classmethod)
     }
 

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ..core.checks import as_array, float_dtype
 from ..core.fields import member_field
 from .base import AbstractNetwork
 
-Step = Callable[[PyTree, Array], tuple[PyTree, PyTree]]
+StepFunction = Callable[[PyTree, Array], tuple[PyTree, PyTree]]
 
 
 class StepNetwork(AbstractNetwork):
     """The network that `from_step` returns."""
 
-    function: Step
+    function: StepFunction
     rest: PyTree = member_field(None, "never")
 
     @property
@@ -27,14 +26,10 @@ class StepNetwork(AbstractNetwork):
         returned = self.function(state, u)
         if not (isinstance(returned, tuple | list) and len(returned) == 2):
             raise TypeError("step must return a pair, (state, y)")
-        following, y = returned
-        before, after = (jax.tree.map(jnp.shape, tree) for tree in (state, following))
-        if before != after:
-            raise ValueError(f"step turned a state of shape {before} into one of shape {after}")
-        return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), following, state), y
+        return returned[0], returned[1]
 
 
-def from_step(step: Step, rest_state: PyTree) -> StepNetwork:
+def from_step(step: StepFunction, rest_state: PyTree) -> StepNetwork:
     """Wrap a pure function `step(state, u) -> (state, y)` as a network.
 
     Gradients reach the values that `step` closes over, and its own arrays if it is a pytree, such

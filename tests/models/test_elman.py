@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
+from jaxelman.batching.programs import program
 
 RNG = np.random.default_rng(0)
 A, B, C, D = (0.5 * RNG.normal(size=shape) for shape in [(3, 3), (3, 2), (2, 3), (2, 2)])
@@ -163,17 +164,11 @@ def test_random_networks_have_their_sizes_and_zero_biases():
     assert abs(np.linalg.eigvals(0.9 * np.eye(5) + network.A)).max() < 1
 
 
-def test_a_warm_call_does_not_trace_again():
-    traced = []
-
-    def activation(z):
-        traced.append(z.shape)
-        return jnp.tanh(z)
-
-    elman(activation=activation)(INPUTS)
-    count = len(traced)
-    elman(2 * A, 0.1, activation=activation)(INPUTS.tolist())
-    assert len(traced) == count > 0
+def test_a_warm_call_compiles_nothing():
+    elman()(INPUTS)
+    programs = program.cache_info().misses
+    elman(2 * A, 0.1)(INPUTS.tolist())
+    assert program.cache_info().misses == programs
 
 
 @pytest.mark.parametrize(

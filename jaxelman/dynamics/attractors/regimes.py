@@ -22,8 +22,8 @@ from ...batching.linalg import matvec, peak
 from ...batching.tiles import on_cpu, own_bytes, update_in_tiles
 from ...core.checks import float_dtype
 from ...models.base import AbstractNetwork
+from ...models.traced import trace_network
 from ..arguments import as_network, as_start, as_tolerance, state_size
-from ..hoist import hoist_closure
 from ..orbits.jobs import Progress, take_turn
 from ..stability.krylov import refine_exponent
 from ..stability.multipliers import generic_basis
@@ -84,7 +84,7 @@ def follow(network: Any, inputs: Any, start: PyTree = None, transient: int = TRA
     dtype = float_dtype(network, inputs, start)
     inputs = network.as_inputs(inputs, dtype)
     batch = Batch.of(
-        network=(hoist_closure(network, inputs), None),
+        network=(trace_network(network, inputs), None),
         inputs=(inputs, 2),
         start=(as_start(network, start, dtype), 1),
     )

@@ -9,8 +9,8 @@ from ...core.contexts import is_transformed
 from ...core.fields import construct
 from ...core.results import Result, fill_failures, warn_of_failures
 from ...models.base import AbstractNetwork
+from ...models.traced import trace_network
 from ..arguments import as_network, as_tolerance, state_size
-from ..hoist import hoist_closure
 from .implicit import differentiable_orbits
 from .jobs import OrbitJob
 from .orbit import Orbit
@@ -62,7 +62,7 @@ def periodic_orbit(
     kind = type(network)
     inputs = kind.as_inputs(network, inputs, dtype)
     period = inputs.shape[-2]
-    arguments = {"network": (hoist_closure(network, inputs), None), "inputs": (inputs, 2)}
+    arguments = {"network": (trace_network(network, inputs), None), "inputs": (inputs, 2)}
     for name, hint in hints.items():
         axes = (period,) if name == "cycle" else ()
         arguments["hint"] = kind.as_state(network, name, hint, dtype, axes), 1 + len(axes)

@@ -14,8 +14,8 @@ from ...batching.jobs import run
 from ...core.checks import float_dtype, is_concrete
 from ...core.results import fill_failures
 from ...models.base import AbstractNetwork
+from ...models.traced import trace_network
 from ..arguments import as_network
-from ..hoist import hoist_closure
 from ..orbits.implicit import shielded
 from ..orbits.orbit import Orbit
 from ..system import flat_step
@@ -98,7 +98,7 @@ def _along(network: Any, inputs: Any, orbit: Orbit) -> Batch:
         )
     states = fill_failures(orbit.states, orbit.success, 0)
     return Batch.of(
-        network=(hoist_closure(network, inputs), None),
+        network=(trace_network(network, inputs), None),
         inputs=(jnp.tile(inputs, (repeats, 1)) if repeats > 1 else inputs, 2),
         states=(network.as_state("orbit.states", states, dtype, (orbit.period,)), 2),
         success=(orbit.success, 0),

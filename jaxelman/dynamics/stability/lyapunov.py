@@ -14,8 +14,8 @@ from ...batching.tiles import own_bytes, update_in_tiles
 from ...core.checks import as_count, float_dtype
 from ...core.results import Reason, Result, fill_failures, warn_of_failures
 from ...models.base import AbstractNetwork
+from ...models.traced import trace_network
 from ..arguments import as_network, as_start, state_size
-from ..hoist import hoist_closure
 from ..orbits.implicit import shielded
 from ..system import State, System, tile_lanes
 from .multipliers import generic_basis
@@ -53,7 +53,7 @@ def lyapunov(
     periods = as_count("periods", periods)
     transient = periods // 4 if transient is None else as_count("transient", transient, 0)
     batch = Batch.of(
-        network=(hoist_closure(network, inputs), None),
+        network=(trace_network(network, inputs), None),
         inputs=(inputs, 2),
         start=(as_start(network, start, dtype), 1),
     )

@@ -1,14 +1,17 @@
 """Equinox's recurrent cells as networks."""
 
 from collections.abc import Callable
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from ...core.fields import replace
 from ..base import AbstractNetwork
 from ..offers import built_in
+from ..units import Units
 
 Cell = eqx.nn.GRUCell | eqx.nn.LSTMCell
 
@@ -39,6 +42,22 @@ class CellNetwork(AbstractNetwork):
             state = self.cell(u, state)
             hidden = jax.tree.leaves(state)[0]
             return state, hidden if self.readout is None else self.readout(hidden)
+
+    @property
+    def can_take_units(self) -> bool:
+        """Only equinox's own layers can, and only with biases to take up the offsets."""
+        layers: list[Any] = [layer for layer in (self.cell, self.readout) if layer is not None]
+        return not self._holds_user_code and all(layer.use_bias for layer in layers)
+
+    def in_units(self, inputs: Units, outputs: Units) -> Self:
+        """The network that does in these units what this one does to standardised data."""
+        weight, shift = inputs.read_by(self.cell.weight_ih)
+        cell = replace(self.cell, weight_ih=weight, bias=shift + self.cell.bias)  # pyright: ignore[reportOperatorIssue]
+        readout: Any = self.readout
+        if readout is not None:
+            weight, bias = outputs.written_by(readout.weight, readout.bias)
+            readout = replace(readout, weight=weight, bias=bias)
+        return replace(self, cell=cell, readout=readout)
 
 
 def from_cell(cell: Cell, readout: Callable[[Array], PyTree] | None = None) -> CellNetwork:

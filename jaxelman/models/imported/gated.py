@@ -1,6 +1,6 @@
 """Stacks of GRU or LSTM layers, with PyTorch's equations and its order of gates."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import equinox as eqx
 import jax
@@ -10,10 +10,11 @@ from jax.nn import sigmoid
 from jaxtyping import Array, Float
 
 from ...batching.linalg import matvec
-from ...core.fields import member_field
+from ...core.fields import member_field, replace
 from ..base import AbstractNetwork, Parameter
 from ..layer import apply_to_rows, join
 from ..offers import built_in
+from ..units import Units
 
 # A layer's state: (h,) for a GRU, and (h, c) for an LSTM.
 Carry = tuple[Array, ...]
@@ -81,6 +82,16 @@ class GatedNetwork(AbstractNetwork):
             carries.append(layer.advance(carry, matvec(layer.weight_ih, x) + layer.bias_ih))
             x = carries[-1][0]
         return _pack(carries), self._read_out(x)
+
+    def in_units(self, inputs: Units, outputs: Units) -> Self:
+        """The network that does in these units what this one does to standardised data."""
+        first, *others = self.layers
+        weight, shift = inputs.read_by(first.weight_ih)
+        first = replace(first, weight_ih=weight, bias_ih=first.bias_ih + shift)
+        weight, bias = self.readout_weight, self.readout_bias
+        if weight is not None and bias is not None:
+            weight, bias = outputs.written_by(weight, bias)
+        return replace(self, layers=(first, *others), readout_weight=weight, readout_bias=bias)
 
     def summary(self) -> str:
         last = self.layers[-1].weight_hh.shape[-1]

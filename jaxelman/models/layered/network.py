@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,13 +11,15 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...core.checks import as_array, as_count, as_key, float_dtype
-from ...core.fields import member_field
-from ..activations import ActivationsLike, as_activations
+from ...core.fields import member_field, replace
+from ..activations import Activations, ActivationsLike, as_activations
 from ..base import AbstractNetwork, Parameter
 from ..layer import as_bias, as_factor, leave_room, random_weight
 from ..offers import built_in, require_built_in
-from .firing import Circuit, one_by_one
+from ..units import Units
+from .firing import ByName, Circuit, one_by_one
 from .graph import INPUT, Edge, Graph, Names, Split, wire
+from .units import arrays_in_units, state_in_units
 from .unrolling import unroll
 
 MAX_DELAY = 1_000_000
@@ -254,6 +256,18 @@ class LayeredNetwork(AbstractNetwork):
         stages = self.stages if in_stages else one_by_one(self.firing_order)
         return self._circuit.step(stages, state, u)
 
+    def with_graph_arrays(self, weights: dict, biases: ByName) -> Self:
+        """The same graph with other weights and biases."""
+        return replace(self, weights=weights, biases=biases)
+
+    def in_units(self, inputs: Units, outputs: Units) -> Self:
+        """The network that does in these units what this one does to standardised data."""
+        return self.with_graph_arrays(*arrays_in_units(self._circuit, inputs, outputs))
+
+    def state_units(self, inputs: Units, outputs: Units) -> Units:
+        """The units of that network's state."""
+        return state_in_units(self._circuit, inputs, outputs)
+
     def summary(self) -> str:
         return self.describe()
 
@@ -297,6 +311,10 @@ class LayeredNetwork(AbstractNetwork):
 
     def __repr__(self) -> str:
         return self.describe()
+
+    def _map_activations(self, change: Callable[[Activations], Activations]) -> Self:
+        layers = tuple((name, change(activations)) for name, activations in self.graph.layers)
+        return replace(self, graph=dataclasses.replace(self.graph, layers=layers))
 
     @property
     def _circuit(self) -> Circuit:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ...core.contexts import standard_modes
 from ..layer import apply_to_rows, remember
 from .firing import ByName, Circuit, one_by_one
 from .graph import INPUT, Edge, Graph, Names
@@ -170,6 +171,7 @@ _trace_with_rule = jax.custom_jvp(_trace, nondiff_argnums=(0, 1))
 
 
 @_trace_with_rule.defjvp
+@standard_modes
 def _trace_jvp(graph: Graph, names: Names, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     """Treat a change of weights as one more drive.
 

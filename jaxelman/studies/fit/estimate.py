@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, PyTree
 from ...batching.batches import Batch
 from ...core.checks import float_dtype
 from ...dynamics.arguments import as_network
-from ...dynamics.hoist import hoist_closure
 from ...dynamics.system import flat_step
 from ...models.base import AbstractNetwork, flatten_state
+from ...models.traced import trace_network
 from ..optimise.descent import Point, Search, advance, begin
 from ..optimise.sensitivity import Vector, as_records, as_rows
 from .units import Units
@@ -40,7 +40,7 @@ def estimate_state(network: AbstractNetwork, inputs: Any, outputs: Any) -> PyTre
     """
     network = as_network(network)
     inputs, outputs = as_records(network, inputs, outputs, float_dtype(network, inputs, outputs))
-    hoisted = hoist_closure(network, inputs)
+    hoisted = trace_network(network, inputs)
     batch = Batch.of(network=(hoisted, None), inputs=(inputs, 2), outputs=(outputs, 2))
     return network.unflatten_state(_estimate(batch))
 
