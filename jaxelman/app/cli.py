@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from .. import __version__
+from ..core.text import printable
 from ..files.examples import EXAMPLES, summary
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # reports hold signs that old code pages lack
+            stream.reconfigure(errors="backslashreplace")  # old code pages lack some signs
     app(arguments, prog_name="jaxelman")
 
 
@@ -108,7 +109,11 @@ def analyze(
             starts = histories or (HISTORIES if read.histories is None else read.histories)
             duration = duration or read.duration
             analysis = DelayedAnalysis.of(read.network, starts, duration, seed, proofs)
-        print(to_json(analysis.record()) if json else analysis.text())
+        if json:
+            print(to_json(analysis.record()))
+        else:
+            _print_steps(read, inputs)
+            _print(analysis.text())
         if analysis.failure:
             _stop(f"{model}: {analysis.failure}", NO_RESULT)
         if figure and plot:
@@ -156,6 +161,7 @@ def sweep(
                 "for a discrete network"
             )
         options = {"starts": starts, "duration": duration or read.duration}
+        _print_steps(read, inputs)
         table = sweep_grid(builder(read), grid, out, samples=_SAMPLES * is_diagram, **options)
         print(count_regimes(table))
         if figure and plot:
@@ -200,8 +206,20 @@ def _running() -> Iterator[None]:
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    print("error:", *message.split(), file=sys.stderr)
+    print("error:", printable(message.replace("\n", " ")), file=sys.stderr)
     raise typer.Exit(status)
+
+
+def _print(report: str) -> None:
+    """A report may quote the names in a model file, which must not steer the terminal."""
+    print(*map(printable, report.split("\n")), sep="\n")
+
+
+def _print_steps(read: "Model", file: Path | None) -> None:
+    """Say how a file of inputs was read, so that a header taken for a step shows."""
+    if file is not None and read.inputs is not None:
+        steps, width = read.inputs.shape
+        _print(f"{file}: {steps} step{'s' * (steps > 1)} of {width} input{'s' * (width > 1)}\n")
 
 
 def _read(model: str, inputs: Path | None) -> "Model":

@@ -1,14 +1,15 @@
 """The values in a model file, read as numbers, matrices and names."""
 
 import difflib
+import re
 import reprlib
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..models.activations import Activation
+from .numbers import parse_number
 
 # What the papers and other tools call our keys. These are suggested, never assumed.
 _USUAL_NAMES = {
@@ -33,20 +34,32 @@ _ACTIVATION_SYNONYMS = {
 
 
 class Entries:
-    """One table of a file. Every error names the key, after `prefix`, and says what to write."""
+    """One table of a file. Every error names the key, after `prefix`, and says what to write.
+
+    A key may be in any case, and with any mark between its words.
+    """
 
     def __init__(self, values: dict[str, Any], prefix: str = ""):
         self.values, self.prefix = values, prefix
 
     def __contains__(self, key: str) -> bool:
-        return key in self.values
+        return _folded(key) in map(_folded, self.values)
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self.values:  # the names of layers may differ in case alone
+            return self.values[key]
+        return {_folded(given): value for given, value in self.values.items()}[_folded(key)]
 
     def expect(self, required: Sequence[str], optional: Sequence[str]) -> None:
         """Raise if a key is unknown or missing."""
         known = [*required, *optional]
+        spellings = {}
         for key in self.values:
-            if key not in known:
+            if _folded(key) not in map(_folded, known):
                 raise ValueError(f"the key {self.prefix}{key} is unknown; {self._cure(key, known)}")
+            if (first := spellings.setdefault(_folded(key), key)) != key:
+                cure = self._cure(key, known)
+                raise ValueError(f"{self.prefix}{first} and {key} are the same key; {cure}")
         for key in required:
             if key not in self:
                 raise ValueError(
@@ -103,7 +116,7 @@ class Entries:
     def array(self, key: str) -> np.ndarray:
         """Finite numbers of any shape, in float64."""
         name = self.prefix + key
-        array = _numbers(name, self.values[key])
+        array = _numbers(name, self[key])
         if not array.size:
             raise ValueError(f"{name} is empty; give it at least one number")
         if not (finite := np.isfinite(array)).all():
@@ -113,21 +126,21 @@ class Entries:
         return array
 
     def text(self, key: str, default: str = "") -> str:
-        return _text(self.prefix + key, self.values.get(key, default))
+        return _text(self.prefix + key, self[key] if key in self else default)
 
     def activation(self, key: str, default: str) -> Any:
         """One activation, or a list with one for each neuron."""
-        value = _plain(self.values.get(key, default))
+        value = _plain(self[key] if key in self else default)
         items = value if isinstance(value, list) else [value]
         kinds = [_activation(self.prefix + key, item) for item in items]
         return kinds[0] if len(kinds) == 1 else kinds
 
     def table(self, key: str) -> "Entries":
-        return _as_table(self.prefix + key, self.values[key])
+        return _as_table(self.prefix + key, self[key])
 
     def tables(self, key: str) -> list["Entries"]:
         """A list of tables. NumPy files number them, and MATLAB squeezes a list of one."""
-        value = self.values[key]
+        value = self[key]
         if isinstance(value, dict) and all(isinstance(item, dict) for item in value.values()):
             items = value.items()
         else:
@@ -146,27 +159,14 @@ class Entries:
         return ValueError(f"{self.prefix}{key} {found}, but it must be {wanted}")
 
 
-def parse_number(text: str) -> float:
-    """Read a decimal or a fraction such as "1/3"."""
-    plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    top, slash, bottom = plain.partition("/")
-    if slash and not float(bottom):
-        raise ValueError(f"{text} divides by zero")
-    return float(top) / float(bottom) if slash else float(top)
-
-
-def is_number(text: str) -> bool:
-    try:
-        parse_number(text)
-    except ValueError:
-        return False
-    return True
-
-
 def as_whole(name: str, number: float) -> int:
     if number != int(number):
         raise ValueError(f"{name} is {number}, but it must be a whole number")
     return int(number)
+
+
+def _folded(key: str) -> str:
+    return re.sub(r"[-_ ]", "", key).casefold()
 
 
 def _count(count: int | None, noun: str) -> str:

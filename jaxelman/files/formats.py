@@ -7,23 +7,33 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import scipy.io
 import scipy.sparse
+from charset_normalizer import from_path
 
 from .tables import read_table
 
 MAX_TEXT_BYTES = 16 * 2**20
 MAX_BINARY_BYTES = 256 * 2**20
 
-Document = dict[str, Any]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_TABLE_ENDINGS = ".csv", ".tsv", ".txt", ".dat"
+
+Document = dict[str, Any]  # values are numbers, text, arrays, lists and documents
 
 
-def read_document(path: Path) -> Document:
-    """The keys and values in a file. A file that is one bare table gives the key "inputs"."""
-    reader = _READERS.get(path.suffix.lower())
+def read_document(path: Path, columns: int | None = None) -> Document:
+    """The keys and values in a file.
+
+    A file that is one bare table gives the key "inputs". It should have `columns` of them.
+    """
+    ending = path.suffix.lower()
+    if ending in _TABLE_ENDINGS:
+        return {"inputs": read_table(_text(path), columns)}
+    reader = _READERS.get(ending)
     if reader is None:
         raise ValueError(
             f"the ending {path.suffix!r} is unknown; name a model file .toml, .npz, .mat or "
@@ -46,14 +56,16 @@ def require_size(size: int, limit: int = MAX_BINARY_BYTES) -> None:
 
 def _text(path: Path) -> str:
     require_size(path.stat().st_size, MAX_TEXT_BYTES)
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8 text") from None
+    # With no chunk to sample, the first encoding that fits wins. A few numbers are too little text
+    # to guess a language from.
+    text = from_path(path, steps=1, chunk_size=0, cp_isolation=_ENCODINGS).best()
+    if text is None:
+        raise ValueError("it is not text in a known encoding; save it as UTF-8")
+    return str(text)
 
 
 def _toml(path: Path) -> Document:
-    text = _text(path)
+    text = re.sub(r"\r+\n?", "\n", _text(path))
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -90,7 +102,7 @@ def _npz(path: Path) -> Document:
     return document
 
 
-def _insert(document: Document, name: str, value: Any) -> None:
+def _insert(document: Document, name: str, value: np.ndarray) -> None:
     """Store a value under a dotted name such as "layers.hidden.size"."""
     *parents, last = name.split(".")
     for parent in parents:
@@ -106,7 +118,7 @@ def _npy(path: Path) -> Document:
         return {"inputs": _numpy_array("inputs", file)}
 
 
-def _numpy_array(name: str, file: Any) -> np.ndarray:
+def _numpy_array(name: str, file: IO[bytes]) -> np.ndarray:
     try:
         return np.lib.format.read_array(file, allow_pickle=False)
     except (ValueError, MemoryError):
@@ -153,14 +165,4 @@ def _from_matlab(value: Any) -> Any:
     return value
 
 
-def _delimited(path: Path) -> Document:
-    return {"inputs": read_table(_text(path))}
-
-
-_READERS = {
-    ".toml": _toml,
-    ".npz": _npz,
-    ".mat": _mat,
-    ".npy": _npy,
-    **dict.fromkeys((".csv", ".tsv", ".txt", ".dat"), _delimited),
-}
+_READERS = {".toml": _toml, ".npz": _npz, ".mat": _mat, ".npy": _npy}

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from ..core.text import printable
 from ..dynamics.arguments import state_size
 from ..models.base import AbstractNetwork
 from ..models.delayed import MAM, AbstractDelayedNetwork, DelayedNetwork
@@ -80,7 +81,7 @@ def read_model(name_or_file: str | os.PathLike, inputs: str | os.PathLike | None
         if inputs is None:
             return Model(network, _period(network, entries, "inputs"), guess)
     with _blaming(inputs):
-        entries = Entries(read_document(Path(inputs)))
+        entries = Entries(read_document(Path(inputs), network.in_size))
         if "inputs" not in entries and len(entries.values) != 1:
             raise ValueError("the key inputs is missing; save the input under that name, or alone")
         key = "inputs" if "inputs" in entries else next(iter(entries.values))
@@ -93,10 +94,11 @@ def _blaming(file: str | os.PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ValueError(f"{file}: {error.strerror or error}; check the path") from error
+        message = f"{file}: {error.strerror or error}; check the path"
+        raise ValueError(printable(message)) from error
     except (TypeError, ValueError) as error:
         named = str(error).startswith(f"{Path(file)} ") and Path(file).suffix
-        raise ValueError(str(error) if named else f"{file}: {error}") from error
+        raise ValueError(printable(str(error) if named else f"{file}: {error}")) from error
 
 
 def _kind(entries: Entries) -> str:

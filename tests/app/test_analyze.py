@@ -58,6 +58,7 @@ def test_a_saved_model_takes_its_input_from_a_file(command, tmp_path):
     record = analyze(command, model, "--inputs", inputs)
     np.testing.assert_allclose(record["orbit"]["y"], [[2], [4], [2]])
     np.testing.assert_allclose(record["exponents"], [np.log(0.5)])
+    assert "u.csv: 2 steps of 1 input" in command("analyze", model, "--inputs", inputs).out
 
 
 def test_no_orbit_is_a_failure_with_a_reason(command, tmp_path):
@@ -74,6 +75,15 @@ def test_a_layered_networks_table_is_its_steady_response(command, tmp_path):
     outputs, _ = network(np.tile(record["inputs"], (40, 1)))
     np.testing.assert_allclose(record["orbit"]["y"], outputs[-7:], atol=1e-10)
     assert "recurrent core" in (tmp_path / "graph.svg").read_text()
+
+
+def test_names_are_shown_as_typed(command, tmp_path):
+    text = EXAMPLES["layered"].read_text().replace("layers.front", 'layers."front"')
+    (path := tmp_path / "a.toml").write_text(text.replace('"front"', '"cost $ in_$\\u001b[2J"'))
+    outcome = command("analyze", path, "--plot", tmp_path / "graph.svg")
+    assert outcome.status == 0 and "\x1b" not in outcome.out
+    assert r"cost $ in_$\x1b[2J" in outcome.out
+    assert r"cost $ in_$\x1b[2J" in (tmp_path / "graph.svg").read_text()
 
 
 def test_the_mam_has_nine_equilibria_and_its_histories_reach_the_stable_four(command, tmp_path):

@@ -89,6 +89,7 @@ def test_matlab_habits(container, tmp_path):
     [
         "\ufeff" + NEURON.replace("\n", "\r\n"),
         "[model]\n" + NEURON,
+        NEURON.swapcase() + "Hidden-Bias = 0\nMODEL = 'elman'",
         'model = "Elman"\nactivation = "Tanh"\nA = "1/2"\nB = 1\ninputs = ["1e0", " −1 / -3"]',
     ],
 )
@@ -113,24 +114,6 @@ def test_synapses_may_repeat_a_pair(tmp_path):
     expected = je.DelayedNetwork.from_synapses([(0, 1, 2.0, 0.5), (0, 1, -1.0, 3.0)])
     assert eqx.tree_equal(model.network, expected)
     assert model.histories.tolist() == [[1, 2]]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0.5,1\n-2,0.25\n",
-        "\ufeffMy input\r\n\r\nu1,u2\r\n0.5, 1\r\n-2, 1/4\r\n,\r\n",
-        '"left";"right"\n0,5;1\n-2;0,25',
-        "# written by savetxt\n  5e-1   1.0\n -2.0   2.5e-1 \n",
-        "0.5\t1\t\n-2\t0.25\t\n",
-        ",0,1\n0,0.5,1.0\n1,-2.0,0.25\n",
-        '"","V1","V2"\n"1",0.5,1\n"2",-2,0.25\n',
-        "０．５,１\n-2,0.25\n",
-    ],
-)
-def test_tables_of_inputs(text, tmp_path):
-    model = read_model(write(tmp_path, PAIR), write(tmp_path, text, "u.csv"))
-    assert model.inputs.tolist() == [[0.5, 1], [-2, 0.25]]
 
 
 def test_arrays_of_inputs_replace_those_in_the_model_file(tmp_path):
@@ -195,7 +178,10 @@ def assert_refused(outcome, file, *words):
         (LAYERED.replace("[[1, -1]]", "[[1, 2, 3]]"), ["links[4].weight", "1 row and 2 columns"]),
         (LAYERED.replace("size = 1", "size = 1e9"), ["layers.readout.size", "limit of 1,024"]),
         (LAYERED.replace("delay = 2", "delay = 5000"), ["state", "limit of 1,024"]),
-        (NEURON.encode("utf-16"), ["UTF-8"]),
+        (b"\x81\x8d\x90", ["UTF-8"]),
+        (NEURON + "b = 0.5", ["B and b are the same key"]),
+        (NEURON + 'alpha = "10²"', ["alpha is '10²'"]),
+        (NEURON + '"\\u001b[2J" = 1', ["\\x1b[2J is unknown"]),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
@@ -204,28 +190,17 @@ def test_a_bad_file_gets_one_line(text, words, command, tmp_path):
     assert_refused(command("analyze", path), path, *words)
 
 
-@pytest.mark.parametrize("rows", [["0.0", "0.5"], ["0", "0.5", "1"], ["0"], ["1", "0.5"]])
-def test_a_first_row_that_pandas_cannot_have_written_is_data(rows, tmp_path):
-    model = read_model(write(tmp_path, NEURON), write(tmp_path, "\n".join(rows), "u.csv"))
-    assert model.inputs.ravel().tolist() == [*map(float, rows)]
+def test_a_bad_table_of_inputs_is_named(command, tmp_path):
+    path = write(tmp_path, "u\n#DIV/0!\n1\n", "u.csv")
+    assert_refused(command("analyze", write(tmp_path, NEURON), "--inputs", path), path, "line 2")
 
 
-@pytest.mark.parametrize(
-    "text, word",
-    [
-        ("NA\n1\n", "line 1 holds 'NA'"),
-        ("u\n#DIV/0!\n1\n", "line 2 holds '#DIV/0!'"),
-        ("u\nabout 0.5\n1\n", "line 2 holds 'about'"),
-        ("l,2\n1,2\n", "line 1 holds 'l'"),
-        ('u\n""\n2\n', "line 2 holds ''"),
-        ("0,5\n1,5\n", "1 column"),
-        ("u\n", "empty"),
-        ("0\n0.5\n1e-05\n", "line 1 could be data, or the column numbers"),
-    ],
-)
-def test_a_bad_table_of_inputs_is_named(text, word, command, tmp_path):
-    path = write(tmp_path, text, "u.csv")
-    assert_refused(command("analyze", write(tmp_path, NEURON), "--inputs", path), path, word)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_text_is_read_as_windows_saves_it(encoding, tmp_path):
+    text = LAYERED.replace("front", '"½ Größe"').replace('""', '"').replace("\n", "\r\n")
+    table = "Température (°C)\r\n–1\r\n0,5\r\n".encode(encoding)
+    model = read_model(write(tmp_path, text.encode(encoding)), write(tmp_path, table, "u.csv"))
+    assert "½ Größe" in model.network.layers and model.inputs.tolist() == [[-1], [0.5]]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import ConnectionStyle, FancyArrowPatch, Patch
 from matplotlib.path import Path
 
+from ...core.text import printable
 from ...models.layered.graph import INPUT
 from ...models.layered.network import LayeredNetwork
 from .style import BLACK, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, axes, legend
@@ -74,7 +75,7 @@ def _fill(part: str) -> dict[str, Any]:
 
 
 def _draw_layer(ax: Axes, network: LayeredNetwork, name: str, place: np.ndarray, part: str) -> Any:
-    lines = [name + " (y)" * (name == network.output != "y"), str(network.in_size)]
+    lines = [printable(name) + " (y)" * (name == network.output != "y"), str(network.in_size)]
     if name != INPUT:
         layer, kinds = network.layers[name], network.graph.activations[name].kinds
         lines[1] = f"{layer.size} {kinds[0] if len(kinds) == 1 else 'mixed'}"
@@ -84,9 +85,8 @@ def _draw_layer(ax: Axes, network: LayeredNetwork, name: str, place: np.ndarray,
             )
     box = {"boxstyle": "round,pad=0.5", **_fill(part)}
     # Arrows are cut at the box, which must therefore be laid out before them.
-    text = ax.text(
-        place[0], place[1], "\n".join(lines), ha="center", va="center", bbox=box, zorder=2
-    )
+    text = ax.text(place[0], place[1], "\n".join(lines), ha="center", va="center", bbox=box)
+    text.set(zorder=2, parse_math=False)
     return text.get_bbox_patch()
 
 

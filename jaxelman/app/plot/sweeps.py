@@ -3,9 +3,11 @@
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
+from ...core.text import printable
 from .style import (
     BLACK,
     BLUE,
@@ -47,8 +49,8 @@ def regimes(table: xr.Dataset, ax: Axes | None = None) -> Axes:
     places = sum(place * (names.values == name) for place, name in enumerate(present))
     ax = axes(ax)
     ax.pcolormesh(
-        names[across],
-        names[upwards],
+        _places(ax.xaxis, names[across].values),
+        _places(ax.yaxis, names[upwards].values),
         np.transpose(places),
         cmap=ListedColormap([_COLOURS[name] for name in present]),
         vmin=-0.5,
@@ -73,10 +75,11 @@ def orbit_diagram(table: xr.Dataset, ax: Axes | None = None, *, output: int = 0)
         raise ValueError("table has no samples to draw; sweep with samples=64")
     samples = table["samples"].values[..., chosen("output", output, table.sizes["output"])[0]]
     names, ax, handles = table["regime"].values, axes(ax), []
+    parameter = _places(ax.xaxis, table[across].values)
     for name, colour in _COLOURS.items():
         if name != "diverged" and (shown := names == name).any():
             colour = GREEN if colour == YELLOW else colour  # yellow dots vanish on white
-            places = table[across].values[shown].repeat(samples.shape[1])
+            places = parameter[shown].repeat(samples.shape[1])
             ax.plot(places, samples[shown].ravel(), ".", ms=1.5, mew=0, c=colour, rasterized=True)
             handles.append(Patch(color=colour, label=name))
     _label(ax, across, f"output {output}, once a period")
@@ -93,6 +96,15 @@ def _parameters(table: xr.Dataset, count: int) -> list[str]:
     return names
 
 
+def _places(axis: Axis, values: np.ndarray) -> np.ndarray:
+    """Where a parameter's values lie on an axis. Names are written as typed, one unit apart."""
+    if values.dtype.kind not in "OSTU":
+        return values
+    places = np.arange(len(values))
+    axis.set_ticks(places, [printable(str(name)) for name in values], parse_math=False)
+    return places
+
+
 def _label(ax: Axes, across: str, upwards: str) -> None:
-    ax.set_xlabel(across, parse_math=False)
-    ax.set_ylabel(upwards, parse_math=False)
+    ax.set_xlabel(printable(across), parse_math=False)
+    ax.set_ylabel(printable(upwards), parse_math=False)
