@@ -1,0 +1,1 @@
+from tests.command import command as command
