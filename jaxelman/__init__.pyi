@@ -30,6 +30,7 @@ from .models.elman import OHFElman as OHFElman
 from .models.imported.cells import from_cell as from_cell
 from .models.imported.gated import GatedNetwork as GatedNetwork
 from .models.imported.torch_import import from_torch as from_torch
+from .models.layered.custom import AbstractGraphNetwork as AbstractGraphNetwork
 from .models.layered.network import Layer as Layer
 from .models.layered.network import LayeredNetwork as LayeredNetwork
 from .models.layered.network import Link as Link

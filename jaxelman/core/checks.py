@@ -68,6 +68,11 @@ def as_sequence(
 
 
 def _real_array(name: str, value: Any) -> Array | np.ndarray:
+    if not isinstance(value, jax.Array | np.ndarray) and _holds_sparse(value):
+        raise TypeError(
+            f"{name} is a sparse matrix, but a dense array was expected; convert it with "
+            ".todense(), or with .to_dense() in PyTorch"
+        )
     try:
         if not isinstance(value, jax.Array):
             value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
@@ -76,6 +81,13 @@ def _real_array(name: str, value: Any) -> Array | np.ndarray:
     if value.dtype.kind not in "biuf" and not jnp.issubdtype(value.dtype, jnp.floating):
         raise TypeError(f"{name} holds {value.dtype} values, but real numbers were expected")
     return value
+
+
+def _holds_sparse(value: Any) -> bool:
+    """NumPy would read a sparse matrix of JAX entry by entry, for minutes."""
+    if isinstance(value, list | tuple):
+        return not set(map(type, value)) <= {int, float} and any(map(_holds_sparse, value))
+    return hasattr(value, "todense") or "sparse" in str(getattr(value, "layout", ""))
 
 
 def require(name: str, array: Any, test: Callable[[np.ndarray], Any], expected: str) -> None:

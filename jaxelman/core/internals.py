@@ -4,6 +4,7 @@ Each function has a test in tests/core/test_internals.py that fails when the lib
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,3 +37,12 @@ def literals_as_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
 def is_reentrant(program: jax.stages.Lowered) -> bool:
     """Whether threads may run a program at once. Batched LAPACK calls could then deadlock."""
     return not re.search(r'lapack_.*num_batch_dims = "[1-9]', program.as_text())
+
+
+def torch_forward_hooks(module: Any) -> tuple[list[Callable], list[Callable]]:
+    """The hooks that run before and after a PyTorch module's `forward`, the global ones too."""
+    from torch.nn.modules import module as shared
+
+    before = shared._global_forward_pre_hooks | module._forward_pre_hooks
+    after = shared._global_forward_hooks | module._forward_hooks
+    return list(before.values()), list(after.values())

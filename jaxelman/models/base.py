@@ -1,6 +1,7 @@
 """What all models share, and what the solvers know about a discrete-time network."""
 
 import abc
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
@@ -19,6 +20,10 @@ from ..core.contexts import is_transformed, standard_modes
 from ..core.fields import Declaration, construct, declarations, field_values
 from .layer import clip_factor
 from .offers import offers, runs_user_code, steps_in_lanes
+
+# What a saved file holds besides the arrays. It is JSON, in which `Activations` may stand too.
+Structure = dict[str, Any]
+Shapes = dict[str, tuple[int, ...]]  # of the saved arrays, by their paths in the model
 
 
 class Parameter(NamedTuple):
@@ -62,6 +67,9 @@ class AbstractModel(eqx.Module):
     def summary(self) -> str:
         """Its kind and sizes, for the head of a report."""
         return type(self).__name__
+
+    def __repr__(self) -> str:
+        return batch_heading(self) + eqx.tree_pformat(self)
 
 
 class AbstractNetwork(AbstractModel):
@@ -180,6 +188,27 @@ def initialise(model: AbstractModel, source: AbstractModel, **changes: Array) ->
     """Within the `__init__` of `model`, give it the fields of `source`, with some changes."""
     for name, value in (field_values(source) | changes).items():
         setattr(model, name, value)
+
+
+def batch_heading(model: AbstractModel) -> str:
+    """A line that says which arrays make a model a batch, or "" if it is one network."""
+    batch = Batch.of()
+    with contextlib.suppress(ValueError):  # a pytree of this class may hold any arrays
+        batch = Batch.of(model=(model, None))
+    if not batch.shape:
+        return ""
+    arrays = [path for path, leaf in jax.tree.leaves_with_path(model) if eqx.is_array(leaf)]
+    sources = ", ".join(
+        f"{jax.tree_util.keystr(path).removeprefix('.')} {shape}"
+        for path, shape in zip(arrays, batch.shapes, strict=True)
+        if shape
+    )
+    return f"A batch of {batch.size} networks, of shape {batch.shape}. Batch axes: {sources}\n"
+
+
+def blank_matrix(shape: tuple[int, ...]) -> Float[np.ndarray, "rows columns"]:
+    """Zeros in the shape that a saved matrix has for one member of its batch."""
+    return np.zeros(shape[-2:], np.float32)
 
 
 def flatten_state(state: PyTree) -> Float[Array, " n"]:

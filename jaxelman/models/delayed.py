@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from ..core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
 from ..core.fields import member_field
 from .activations import Activations, ActivationsLike, as_activations
-from .base import AbstractModel, Parameter, assemble, initialise
+from .base import AbstractModel, Parameter, Shapes, Structure, assemble, blank_matrix, initialise
 from .offers import built_in, require_built_in
 
 
@@ -59,6 +59,9 @@ class AbstractDelayedNetwork(AbstractModel):
     def _holds_user_code(self) -> bool:
         return not self.activation.is_built_in
 
+    def file_structure(self) -> Structure:
+        return {"activation": self.activation}
+
     def summary(self) -> str:
         return f"{type(self).__name__}: {self.size} neuron{'s' * (self.size > 1)}"
 
@@ -70,7 +73,7 @@ class AbstractDelayedNetwork(AbstractModel):
         }
 
     @property
-    def allowed(self) -> Bool[Array | np.ndarray, "n Kn"] | None:
+    def allowed(self) -> Bool[Array | np.ndarray, "*#batch n Kn"] | None:
         """The entries of W that count, or None if all do."""
         return None
 
@@ -188,8 +191,16 @@ class DelayedNetwork(AbstractDelayedNetwork):
             )
             return cls._from_fields(W, delays, decay, bias, activation, listed=listed > 0)
 
+    @classmethod
+    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
+        W = blank_matrix(shapes["W"])
+        if "listed" not in shapes:
+            return cls.from_weights(W, blank_matrix(shapes["delays"]), **structure)
+        links_per_pair = W.shape[1] // max(len(W), 1)
+        return cls.from_synapses([(0, 0, 0.0, 0.0)] * links_per_pair, len(W), **structure)
+
     @property
-    def allowed(self) -> Bool[Array, "n Kn"] | None:
+    def allowed(self) -> Bool[Array, "*#batch n Kn"] | None:
         return self.listed
 
 
@@ -237,6 +248,14 @@ class MAM(AbstractDelayedNetwork):
             raise ValueError(f"fields {fields} hold {sum(fields)} neurons, but W has {W.shape[-1]}")
         require("W", W, lambda W: (W == 0) | _between(fields), "0, since it lies inside a field")
         return cls._from_fields(W, delays, decay, bias, activation, fields=fields)
+
+    @classmethod
+    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
+        W, delays = blank_matrix(shapes["W"]), blank_matrix(shapes["delays"])
+        return cls.from_weights(W, delays, **structure)
+
+    def file_structure(self) -> Structure:
+        return super().file_structure() | {"fields": self.fields}
 
     @property
     def allowed(self) -> Bool[np.ndarray, "n n"]:

@@ -1,7 +1,7 @@
 """Elman networks: classical, modified, and with output feedback."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ..core.checks import as_array, as_count, as_key, float_dtype
 from ..core.fields import member_field, replace
 from .activations import Activations, ActivationsLike, as_activations
-from .base import AbstractNetwork, Parameter, assemble, initialise
+from .base import AbstractNetwork, Parameter, Shapes, Structure, assemble, blank_matrix, initialise
 from .layer import as_bias, as_factor, clip_factor, fire, leave_room, random_weight, remember
 from .layered.firing import ByName, Circuit
 from .layered.graph import INPUT, Edge, wire
@@ -25,6 +25,9 @@ from .units import Units
 
 class AbstractElman(AbstractNetwork):
     """The hidden layer and the readout that both kinds of Elman network have."""
+
+    # The layers whose loops the conditions of Covachev and Covacheva (2020) speak of.
+    paper_layers: ClassVar[tuple[str, ...]] = ("hidden",)
 
     A: Float[Array, "*#batch n n"] = member_field(2)
     B: Float[Array, "*#batch n r"] = member_field(2)
@@ -83,6 +86,9 @@ class AbstractElman(AbstractNetwork):
     def state_units(self, inputs: Units, outputs: Units) -> Units:
         """The units of that network's state."""
         return state_in_units(self._circuit(), inputs, outputs)
+
+    def file_structure(self) -> Structure:
+        return {"activation": self.activation, "output_activation": self.output_activation}
 
     def summary(self) -> str:
         sizes = f"{self.in_size} in, {self.hidden_size} hidden, {self.out_size} out"
@@ -178,6 +184,10 @@ class Elman(AbstractElman):
         )
         return assemble(cls, **fields)
 
+    @classmethod
+    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
+        return cls.from_weights(**_blank_matrices("ABC", shapes), **structure)
+
     @property
     def rest_state(self) -> Float[np.ndarray, " n"]:
         return np.zeros(self.hidden_size, self.A.dtype)
@@ -198,6 +208,8 @@ class OHFElman(AbstractElman):
 
     The hidden layer and the arguments are those of `Elman`, and gamma lies in [0, 1).
     """
+
+    paper_layers: ClassVar[tuple[str, ...]] = ("hidden", "output")
 
     D: Float[Array, "*#batch m m"] = member_field(2)
     gamma: Float[Array, "*#batch"] = member_field(0, "alpha")
@@ -243,6 +255,10 @@ class OHFElman(AbstractElman):
         fields.update(D=as_array("D", D, (m, m), dtype), gamma=as_factor("gamma", gamma, dtype))
         return assemble(cls, **fields)
 
+    @classmethod
+    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
+        return cls.from_weights(**_blank_matrices("ABCD", shapes), **structure)
+
     @property
     def rest_state(self) -> Float[np.ndarray, " n+m"]:
         return np.zeros(self.hidden_size + self.out_size, self.A.dtype)
@@ -277,6 +293,10 @@ class OHFElman(AbstractElman):
         x = self.hidden(s, u)
         y = fire(self.output_activation, self.output_bias, [(self.C, x), (self.D, r)])
         return jnp.concatenate([remember(self.alpha, s, x), remember(self.gamma, r, y)]), y
+
+
+def _blank_matrices(names: str, shapes: Shapes) -> dict[str, Any]:
+    return {"C": None} | {name: blank_matrix(shapes[name]) for name in names if name in shapes}
 
 
 def _random_weights(

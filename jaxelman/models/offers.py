@@ -106,20 +106,24 @@ def takes_units(network: object) -> bool:
 
 def require_built_in(caller: str, model: object) -> None:
     """Raise a TypeError that names what a subclass overrides, unless the model `is_built_in`."""
-    if is_built_in(model):
-        return
     cls = type(model)
-    parent = next((base for base in cls.__mro__ if base in _BUILT_IN), None)
-    cause = f"{cls.__name__} is not a built-in model"
-    if parent is not None:
-        names = ", ".join(sorted(_overrides(cls, parent)))
-        cause = f"{cls.__name__} overrides {names} of {parent.__name__}"
+    parent = _built_in_parent(cls)
+    if parent is None:
+        cause = f"{cls.__name__} is not a built-in model"
+    elif names := _overrides(cls, parent):  # not from the cache, as a class can be patched later
+        cause = f"{cls.__name__} overrides {', '.join(sorted(names))} of {parent.__name__}"
+    else:
+        return
     raise TypeError(f"{cause}, and {caller} knows only the built-in equations")
+
+
+def _built_in_parent(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if base in _BUILT_IN), None)
 
 
 @functools.lru_cache(maxsize=_CACHED_CLASSES)
 def _built_in_class(cls: type) -> type | None:
-    parent = next((base for base in cls.__mro__ if base in _BUILT_IN), None)
+    parent = _built_in_parent(cls)
     return None if parent is None or _overrides(cls, parent) else parent
 
 
@@ -129,13 +133,16 @@ def _declares(cls: type, name: str) -> bool:
     if author is None:
         return False
     # A built-in class answers for all that it inherits.
-    heir = next((base for base in cls.__mro__ if base in _BUILT_IN), author)
-    author = heir if issubclass(heir, author) else author
+    parent = _built_in_parent(cls)
+    if parent is not None and issubclass(parent, author):
+        author = parent
     return _overrides(cls, author) <= _DECLARATIONS
 
 
 def _overrides(cls: type, parent: type) -> set[str]:
     """The methods, properties and fields of `parent` that its subclass `cls` defines anew."""
+    if cls is parent:
+        return set()
     inherited = {name for base in parent.__mro__ for name in _defined(base)}
     added = {name for base in cls.__mro__ if base not in parent.__mro__ for name in _defined(base)}
     return {

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxelman.batching.linalg import solve
-from jaxelman.core.internals import is_reentrant, literals_as_constants
+from jaxelman.core.internals import is_reentrant, literals_as_constants, torch_forward_hooks
 
 
 def test_the_floats_of_a_jaxpr_can_be_made_constants():
@@ -21,3 +22,16 @@ def test_batched_lapack_calls_show_in_the_text_of_a_program():
     assert is_reentrant(jax.jit(solve).lower(matrices, matrices))
     if jax.default_backend() == "cpu":
         assert not is_reentrant(jax.jit(jnp.linalg.solve).lower(matrices, matrices))
+
+
+def test_the_hooks_of_a_pytorch_module_are_found():
+    nn = pytest.importorskip("torch.nn")
+    module = nn.Linear(1, 1)
+    with (
+        module.register_forward_pre_hook(min),
+        module.register_forward_hook(max),
+        nn.modules.module.register_module_forward_pre_hook(any),
+        nn.modules.module.register_module_forward_hook(all),
+    ):
+        assert torch_forward_hooks(module) == ([any, min], [all, max])
+    assert torch_forward_hooks(module) == ([], [])

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
 
 import jaxelman as je
@@ -162,6 +164,34 @@ def test_random_networks_have_their_sizes_and_zero_biases():
     assert (network.A.shape, network.B.shape, network.C.shape) == ((5, 5), (5, 2), (3, 5))
     assert not network.hidden_bias.any() and not network.output_bias.any()
     assert abs(np.linalg.eigvals(0.9 * np.eye(5) + network.A)).max() < 1
+
+
+def test_the_printout_says_that_a_vector_of_alphas_is_a_batch():
+    heading = repr(elman(alpha=[0.1, 0.2, 0.3])).partition("\n")[0]
+    assert heading == "A batch of 3 networks, of shape (3,). Batch axes: alpha (3,)"
+    assert repr(elman()).startswith("Elman(")
+    assert "alphas['hidden'] (2,)" in repr(elman(alpha=[0.1, 0.2]).as_layered())
+    assert "A batch of 2" in repr(je.DelayedNetwork.from_weights(A, [[[1.0]], [[2.0]]]))
+
+
+@pytest.mark.parametrize(
+    "sparse",
+    [
+        lambda: BCOO((jnp.ones(1), jnp.zeros((1, 2), int)), shape=(500, 500)),
+        lambda: scipy.sparse.eye_array(500, format="csr"),
+        lambda: pytest.importorskip("torch").eye(500).to_sparse(),
+    ],
+)
+def test_sparse_weights_are_refused_at_once(sparse):
+    for build in (
+        lambda W: je.Elman.from_weights(W, np.ones((500, 1))),
+        lambda W: je.Elman.from_weights([W, W], np.ones((500, 1))),
+        lambda W: je.DelayedNetwork.from_weights(W, 1.0),
+        lambda W: je.LayeredNetwork(500, {"h": je.Layer(500)}, [je.Link("input", "h", 0, W)], "h"),
+        lambda W: je.Elman.from_weights(A, B, hidden_bias=W),
+    ):
+        with pytest.raises(TypeError, match="is a sparse matrix"):
+            build(sparse())
 
 
 def test_a_warm_call_compiles_nothing():

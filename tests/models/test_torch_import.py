@@ -8,6 +8,7 @@ import jaxelman as je
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+prune = pytest.importorskip("torch.nn.utils.prune")
 
 INPUTS = np.random.default_rng(0).normal(size=(50, 2))
 
@@ -95,6 +96,60 @@ def test_the_weights_are_exact_copies(dtype):
     assert np.array_equal(network.A, expected)
 
 
+REPARAMETRISATIONS = {
+    "orthogonal": nn.utils.parametrizations.orthogonal,
+    "weight_norm": nn.utils.parametrizations.weight_norm,
+    "spectral_norm": nn.utils.parametrizations.spectral_norm,
+    "weight_norm hook": nn.utils.weight_norm,
+    "spectral_norm hook": nn.utils.spectral_norm,
+    "pruning hook": lambda module, name: prune.l1_unstructured(module, name, 0.4),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", REPARAMETRISATIONS)
+def test_reparametrised_weights_are_those_of_the_next_call(name, precision):
+    model = nn.ModuleDict({"rnn": nn.GRU(2, 3), "fc": nn.Linear(3, 4)}).double().eval()
+    REPARAMETRISATIONS[name](model.rnn, "weight_hh_l0")
+    REPARAMETRISATIONS[name](model.fc, "weight")
+    for parameter in model.parameters():  # as an optimiser does, after the last forward pass
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    networks = [je.from_torch(model.rnn, model.fc)]
+    if name.endswith("hook"):
+        networks.append(je.from_torch(model.state_dict(), "fc"))
+    else:
+        with pytest.raises(ValueError, match="parametrization.*pass the module"):
+            je.from_torch(model.state_dict(), "fc")
+    expected = model.fc(model.rnn(torch.tensor(INPUTS))[0]).detach()
+    for network in networks:
+        assert_allclose(network(INPUTS)[0], expected, atol=500 * np.finfo(precision).eps)
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.module."])
+def test_a_readout_is_found_within_wrappers(prefix):
+    model = nn.ModuleDict({"rnn": nn.GRU(2, 3), "fc": nn.Linear(3, 4)})
+    wrapped = je.from_torch(model.state_dict(prefix=prefix), readout="fc")
+    assert eqx.tree_equal(wrapped, je.from_torch(model.rnn, model.fc))
+
+
+def altered(change, module=None):
+    module = nn.GRU(2, 3) if module is None else module
+    change(module)
+    return module
+
+
+def with_hook(module):
+    return altered(lambda m: m.register_forward_hook(lambda _, x, y: 2 * y), module)
+
+
+def spectral(normalise):
+    return lambda: normalise(nn.GRU(2, 3), "weight_hh_l0")
+
+
+def dropping(module):
+    nn.utils.parametrize.register_parametrization(module, "weight_hh_l0", nn.Dropout())
+
+
 class Residual(nn.GRU):
     def forward(self, inputs):
         return inputs + super().forward(inputs)[0]
@@ -112,6 +167,15 @@ def edited(**changes):
         (lambda: nn.RNN(2, 3, bidirectional=True).state_dict(), {}, "bidirectional"),
         (lambda: nn.LSTM(2, 3, 2, dropout=0.1), {}, r"dropout.*\.eval\(\)"),
         (lambda: Residual(3, 3), {}, "is a Residual"),
+        (lambda: altered(lambda m: setattr(m, "forward", abs)), {}, "its own forward"),
+        (lambda: altered(lambda m: m.register_forward_pre_hook(max)), {}, "pre-hook max"),
+        (lambda: with_hook(nn.GRUCell(2, 3)), {}, "GRUCell has the forward hook"),
+        (lambda: nn.GRU(2, 3), {"readout": with_hook(nn.Linear(3, 1))}, "Linear has the forward"),
+        (spectral(nn.utils.spectral_norm), {}, r"spectral_norm.*\.eval\(\)"),
+        (spectral(nn.utils.parametrizations.spectral_norm), {}, r"spectral_norm.*\.eval\(\)"),
+        (lambda: altered(dropping), {}, "another weight_hh_l0 in each call"),
+        (lambda: nn.GRU(2, 3), {"readout": "fc"}, "has no such part"),
+        (lambda: edited(**{"a.fc.weight": 0, "b.fc.weight": 0}), {"readout": "fc"}, "any of a.fc"),
         (lambda: nn.Sequential(nn.GRU(2, 3)), {}, "is a Sequential"),
         (lambda: nn.RNN(2, 3), {"nonlinearity": "relu"}, "uses 'tanh'"),
         (lambda: nn.GRU(2, 3), {"nonlinearity": "relu"}, "always uses tanh"),

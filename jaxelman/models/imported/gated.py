@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from ...batching.linalg import matvec
 from ...core.fields import member_field, replace
-from ..base import AbstractNetwork, Parameter
+from ..base import AbstractNetwork, Parameter, Shapes, Structure, blank_matrix
 from ..layer import apply_to_rows, join
 from ..offers import built_in
 from ..units import Units
@@ -46,7 +46,9 @@ class GatedLayer(eqx.Module):
             carry = self.advance(carry, drive)
             return carry, carry[0]
 
-        return jax.lax.scan(advance, carry, apply_to_rows(self.weight_ih, inputs) + self.bias_ih)
+        return jax.lax.scan(
+            advance, carry, apply_to_rows(self.weight_ih, inputs) + self.bias_ih[None]
+        )
 
 
 @built_in(lanes=True)
@@ -92,6 +94,22 @@ class GatedNetwork(AbstractNetwork):
         if weight is not None and bias is not None:
             weight, bias = outputs.written_by(weight, bias)
         return replace(self, layers=(first, *others), readout_weight=weight, readout_bias=bias)
+
+    def file_structure(self) -> Structure:
+        return {"kind": self.kind, "layers": len(self.layers)}
+
+    @classmethod
+    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> AbstractNetwork:
+        from .torch_import import from_torch  # which checks the shapes, and builds on this class
+
+        state_dict = {
+            f"{name}_l{index}": blank_matrix(shapes[f"layers[{index}].{name}"])
+            for index in range(structure["layers"])
+            for name in ("weight_ih", "weight_hh", "weight_hr")
+            if name != "weight_hr" or f"layers[{index}].{name}" in shapes
+        }
+        readout = shapes.get("readout_weight")
+        return from_torch(state_dict, None if readout is None else blank_matrix(readout))
 
     def summary(self) -> str:
         last = self.layers[-1].weight_hh.shape[-1]

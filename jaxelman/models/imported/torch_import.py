@@ -1,4 +1,4 @@
-"""PyTorch's recurrent layers as networks. PyTorch itself is never imported."""
+"""PyTorch's recurrent layers as networks. A state dict of arrays needs no PyTorch."""
 
 import re
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from ..elman import Elman
 from ..layered.graph import INPUT
 from ..layered.network import Layer, LayeredNetwork, Link
 from .gated import GatedLayer, GatedNetwork
+from .torch_weights import RECURRENT, Tensors, as_numpy, module_weights, stored_weights, torch_class
 
 # A cell's keys have no layer number.
 _KEY = re.compile(r"(?P<prefix>.*\.)?(?P<name>weight_h[hr]|weight_ih|bias_[ih]h)(_l(?P<at>\d+))?")
@@ -29,7 +30,8 @@ def from_torch(
 
     A plain RNN becomes an `Elman` network, or a `LayeredNetwork` if it is stacked, so proofs cover
     it. The weights are copied, in JAX's default precision. The state is PyTorch's `h_n` as one
-    vector, followed by `c_n` for an LSTM.
+    vector, followed by `c_n` for an LSTM. Pruned, normalised and parametrized weights come as
+    the module uses them.
 
     Args:
         module_or_state_dict: The module, or its state dict of tensors or arrays.
@@ -37,14 +39,28 @@ def from_torch(
             a pair `(weight, bias)`, or the name that it has in the state dict, such as "fc".
         nonlinearity: "tanh" or "relu" for a plain RNN. A module knows its own. A state dict does
             not, and is taken to mean tanh.
+
+    Returns:
+        A network with the module's outputs, for inputs (..., time, in_size).
+
+    Raises:
+        TypeError: If the module is of another class, or has a `forward` of its own.
+        ValueError: If it is bidirectional, random, or has a hook that may change its outputs.
+
+    Example:
+        ```python
+        weights = {"weight_ih_l0": [[1.0]], "weight_hh_l0": [[0.5]]}  # or a torch.nn.RNN
+        net = je.from_torch(weights, readout=[[2.0]])
+        assert isinstance(net, je.Elman) and net.A == 0.5 and net.C == 2
+        ```
     """
     source = module_or_state_dict
-    if not isinstance(source, Mapping):
-        nonlinearity = _check_module(source, nonlinearity)
-        source = source.state_dict()
-    tensors = dict(source)
-    if isinstance(readout, str):
-        readout = _take(tensors, readout)
+    if isinstance(source, Mapping):
+        tensors = stored_weights(source)
+        readout = _take(tensors, readout) if isinstance(readout, str) else readout
+    else:
+        tensors, nonlinearity = _read_module(source, nonlinearity)
+        readout = _submodule(source, readout) if isinstance(readout, str) else readout
     kind, layers = _read_layers(_group_by_layer(tensors))
     weight, bias = _read_readout(readout, layers[-1].weight_hh.shape[-1])
     if kind == "RNN":
@@ -64,41 +80,47 @@ def from_torch(
     )
 
 
-def _runs_code_of(module: Any, home: str) -> bool:
-    """Whether a module's `forward` is PyTorch's own, from the file `home`."""
-    forward = getattr(module, "forward", None)
-    return getattr(forward, "__module__", None) == f"torch.nn.modules.{home}"
-
-
-def _check_module(module: Any, nonlinearity: str | None) -> str | None:
-    """Refuse what the weights do not describe, and return the nonlinearity."""
-    name = type(module).__name__
-    if not _runs_code_of(module, "rnn"):
+def _read_module(module: Any, nonlinearity: str | None) -> tuple[Tensors, str | None]:
+    """A recurrent module's weights and its nonlinearity."""
+    name, base = type(module).__name__, torch_class(module, RECURRENT)
+    if base is None:
         raise TypeError(
             f"module_or_state_dict is a {name}, but a torch.nn RNN, GRU or LSTM, or a state dict, "
             "was expected; pass a model's parts, as in from_torch(model.rnn, readout=model.fc)"
         )
-    if getattr(module, "dropout", 0) and module.training and module.num_layers > 1:
-        raise ValueError(f"the {name} applies random dropout in training mode; call .eval() first")
     own = getattr(module, "nonlinearity", nonlinearity)
     if nonlinearity not in (None, own):
         raise ValueError(f"nonlinearity is {nonlinearity!r}, but the {name} uses {own!r}")
-    return own
+    return module_weights(module, base), own
 
 
-def _take(tensors: dict[str, Any], name: str) -> dict[str, Any]:
-    """Remove the entries of the submodule `name`, and return them."""
-    keys = [key for key in tensors if str(key).startswith(f"{name}.")]
-    if not keys:
+def _submodule(module: Any, name: str) -> Any:
+    parts = dict(module.named_modules())
+    if not name or name not in parts:
+        raise ValueError(f"readout is {name!r}, but the {type(module).__name__} has no such part")
+    return parts[name]
+
+
+def _take(tensors: Tensors, name: str) -> Tensors:
+    """Remove the entries of the submodule `name`, and return them.
+
+    It may lie within wrappers, such as the "module." of DataParallel.
+    """
+    owners = {key.rpartition(".")[0] for key in tensors}
+    found = [name] if name in owners else sorted(o for o in owners if o.endswith(f".{name}"))
+    if not found:
         raise ValueError(f"readout is {name!r}, but the state dict has no key '{name}.weight'")
-    return {key.removeprefix(f"{name}."): tensors.pop(key) for key in keys}
+    if len(found) > 1:
+        raise ValueError(f"readout is {name!r}, which may mean any of {', '.join(found)}")
+    keys = [key for key in tensors if key.startswith(f"{found[0]}.")]
+    return {key.removeprefix(f"{found[0]}."): tensors.pop(key) for key in keys}
 
 
-def _group_by_layer(tensors: dict[str, Any]) -> list[dict[str, Any]]:
-    if any(str(key).endswith("_reverse") for key in tensors):
+def _group_by_layer(tensors: Tensors) -> list[Tensors]:
+    if any(key.endswith("_reverse") for key in tensors):
         raise ValueError("a bidirectional network reads future inputs, so it has no step to import")
-    matches = {key: match for key in tensors if (match := _KEY.fullmatch(str(key)))}
-    if unknown := [str(key) for key in tensors if key not in matches]:
+    matches = {key: match for key in tensors if (match := _KEY.fullmatch(key))}
+    if unknown := [key for key in tensors if key not in matches]:
         raise ValueError(
             f"the state dict holds {', '.join(unknown)}, which no RNN, GRU or LSTM has; if a "
             "linear readout is among them, give its name, as in readout='fc'"
@@ -116,7 +138,7 @@ def _group_by_layer(tensors: dict[str, Any]) -> list[dict[str, Any]]:
     return [layers.get(index, {}) for index in range(len(layers))]
 
 
-def _read_layers(groups: list[dict[str, Any]]) -> tuple[str, list[GatedLayer]]:
+def _read_layers(groups: list[Tensors]) -> tuple[str, list[GatedLayer]]:
     """Tell the kind from the first layer's shapes, and check all layers against it."""
     names = {"weight_ih", "weight_hh"}.union(*groups)
     if names & {"bias_ih", "bias_hh"}:
@@ -150,29 +172,33 @@ def _read_layers(groups: list[dict[str, Any]]) -> tuple[str, list[GatedLayer]]:
 def _read_readout(readout: Any, size: int) -> Readout:
     if readout is None:
         return None, None
-    if _runs_code_of(readout, "linear"):
-        readout = readout.state_dict()
+    if base := torch_class(readout, ("Linear",)):
+        readout = module_weights(readout, base)
     elif isinstance(readout, eqx.nn.Linear):
         readout = readout.weight, readout.bias
     elif callable(readout):
         raise TypeError(f"readout is a {type(readout).__name__}, but a Linear was expected")
     if isinstance(readout, Mapping):
+        readout = stored_weights(readout)
         if readout.keys() - {"bias"} != {"weight"}:
             raise ValueError(f"readout holds {list(readout)}, but weight and bias were expected")
         readout = readout["weight"], readout.get("bias")
-    is_pair = isinstance(readout, tuple | list) and len(readout) == 2 and np.ndim(readout[0]) > 1
-    weight, bias = readout if is_pair else (readout, None)
+    weight, bias = readout if _is_pair(readout) else (readout, None)
     weight = _convert("the weight of readout", weight, ("m", size))
     m = weight.shape[-2]
     return weight, _convert("the bias of readout", np.zeros(m) if bias is None else bias, (m,))
 
 
+def _is_pair(readout: Any) -> bool:
+    """Tell `(weight, bias)` from a matrix of two rows."""
+    if not (isinstance(readout, tuple | list) and len(readout) == 2):
+        return False
+    first = readout[0]
+    return (first.ndim if hasattr(first, "ndim") else np.ndim(first)) > 1
+
+
 def _convert(name: str, value: Any, shape: tuple[int | str, ...]) -> Array:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        # NumPy has no bfloat16. Complex values stay so, to be refused by name.
-        value = (value.double() if value.is_floating_point() else value).numpy()
-    return as_array(name, value, shape, float_dtype())
+    return as_array(name, as_numpy(value), shape, float_dtype())
 
 
 def _plain_network(

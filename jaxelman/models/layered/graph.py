@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import networkx as nx
 
+from ...core.text import printable
 from ..activations import Activations
 
 INPUT = "input"
@@ -22,7 +23,8 @@ class Edge(NamedTuple):
     delay: int
 
     def __str__(self) -> str:
-        return f"{self.source} -> {self.target}" + (f" (delay {self.delay})" if self.delay else "")
+        delay = f" (delay {self.delay})" if self.delay else ""
+        return printable(f"{self.source} -> {self.target}{delay}")
 
 
 class Part(NamedTuple):
@@ -147,8 +149,8 @@ def wire(
     if not nx.is_directed_acyclic_graph(undelayed):
         loop = [link[0] for link in nx.find_cycle(undelayed)]
         raise ValueError(
-            f"the loop {' -> '.join([*loop, loop[0]])} has no delay, so none of its layers can "
-            "fire first; give one of its links delay=1"
+            f"the loop {printable(' -> '.join([*loop, loop[0]]))} has no delay, so none of its "
+            "layers can fire first; give one of its links delay=1"
         )
     if not nx.has_path(graph._digraph(edges), INPUT, output):
         raise ValueError(f"no path of links leads from {INPUT!r} to the output {output!r}")

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...core.checks import as_array, as_count, as_key, float_dtype
 from ...core.fields import member_field, replace
+from ...core.text import printable
 from ..activations import Activations, ActivationsLike, as_activations
-from ..base import AbstractNetwork, Parameter
+from ..base import AbstractNetwork, Parameter, Shapes, Structure, batch_heading, blank_matrix
 from ..layer import as_bias, as_factor, leave_room, random_weight
 from ..offers import built_in, require_built_in
 from ..units import Units
@@ -268,6 +269,30 @@ class LayeredNetwork(AbstractNetwork):
         """The units of that network's state."""
         return state_in_units(self._circuit, inputs, outputs)
 
+    def file_structure(self) -> Structure:
+        layers = {
+            name: {"activation": activations, "context": name in self.alphas}
+            for name, activations in self.graph.layers
+        }
+        links = self.graph.edges
+        return {"in_size": self.in_size, "layers": layers, "links": links, "output": self.output}
+
+    @classmethod
+    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
+        layers = {
+            name: Layer(
+                size=shapes[f"biases[{name!r}]"][-1],
+                activation=layer["activation"],
+                alpha=0.0 if layer["context"] else None,
+            )
+            for name, layer in structure["layers"].items()
+        }
+        links = [
+            Link(*edge, weight=blank_matrix(shapes[f"weights[{tuple(edge)!r}]"]))
+            for edge in structure["links"]
+        ]
+        return cls(structure["in_size"], layers, links, structure["output"])
+
     def summary(self) -> str:
         return self.describe()
 
@@ -305,12 +330,11 @@ class LayeredNetwork(AbstractNetwork):
             f"LayeredNetwork: {self.in_size} in, {self.out_size} out from {self.output}, "
             f"{self.graph.state_size} in the state"
         )
-        return "\n".join(
-            [title, *(f"  {row + ':':14}{text}" for row, text in rows.items() if text)]
-        )
+        lines = [title, *(f"  {row + ':':14}{text}" for row, text in rows.items() if text)]
+        return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:
-        return self.describe()
+        return batch_heading(self) + self.describe()
 
     def _map_activations(self, change: Callable[[Activations], Activations]) -> Self:
         layers = tuple((name, change(activations)) for name, activations in self.graph.layers)

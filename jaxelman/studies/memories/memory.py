@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from ...core.checks import as_array, float_dtype, is_concrete, require, require_single
 from ...core.fields import member_field
+from ...models.base import Shapes, Structure, blank_matrix
 from ...models.delayed import MAM
 from ...proofs.delayed.boxes import BoxCertificate, certify_box
 
@@ -32,6 +33,12 @@ class Memory(MAM):
     """
 
     patterns: tuple[Int[Array, "P _"], ...] = member_field(None, "never", default=())
+
+    @classmethod
+    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> "Memory":
+        fields = range(len(structure["fields"]))
+        patterns = [blank_matrix(shapes[f"patterns[{k}]"]) + 1 for k in fields]
+        return memorize(patterns, blank_matrix(shapes["delays"]))
 
     def certify_patterns(self) -> BoxCertificate:
         """The box test around each stored pattern.
