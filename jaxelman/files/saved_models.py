@@ -1,9 +1,9 @@
 """Models in safetensors files.
 
 A file holds the model's arrays by name, and its structure as JSON in the metadata. A class declares
-that structure in `file_structure`. To load it, `from_file_structure` builds a blank model through the
-public constructors, and the arrays are put into that. So every shape is checked, yet a value that
-training has pushed out of range comes back as it was.
+that structure in `file_structure`. To load it, `from_file_structure` builds a blank model through
+the public constructors, and the arrays are put into that. So every shape is checked, yet a value
+that training has pushed out of range comes back as it was.
 """
 
 import json

@@ -24,22 +24,14 @@ from jaxtyping import Array, Float
 
 Class = TypeVar("Class", bound=type)
 
+# To override one of these leaves the equations, and so the other declarations, as they were.
 _DECLARATIONS = frozenset(
-    {
-        "as_layered",
-        "linear_loop",
-        "unroll_by_parts",
-        "with_graph_arrays",
-        "in_units",
-        "state_units",
-        "variables",
-        "file_structure",
-        "from_file_structure",
-        "scalable_parameters",
-    }
+    {"as_layered", "with_graph_arrays", "linear_loop", "unroll_by_parts", "in_units", "state_units"}
 )
-# No equation reads these, nor any class method, nor any special name but those below.
-_COSMETIC = frozenset({"describe", "summary", "_abc_impl"})
+# No solver or proof reads these, nor any class method, nor any special name but those below.
+_COSMETIC = frozenset(
+    {"describe", "summary", "variables", "scalable_parameters", "file_structure", "_abc_impl"}
+)
 _SPECIAL = frozenset({"__call__", "__getattribute__"})
 _CACHED_CLASSES = 1024
 

@@ -46,9 +46,8 @@ class GatedLayer(eqx.Module):
             carry = self.advance(carry, drive)
             return carry, carry[0]
 
-        return jax.lax.scan(
-            advance, carry, apply_to_rows(self.weight_ih, inputs) + self.bias_ih[None]
-        )
+        drives = apply_to_rows(self.weight_ih, inputs) + self.bias_ih
+        return jax.lax.scan(advance, carry, drives)
 
 
 @built_in(lanes=True)
