@@ -1,4 +1,5 @@
 from .app import plot as plot
+from .batching.host import PerMember as PerMember
 from .core.fields import member_field as member_field
 from .core.fields import trainable as trainable
 from .core.results import NumericalWarning as NumericalWarning
@@ -37,9 +38,17 @@ from .models.layered.network import Link as Link
 from .models.units import Units as Units
 from .models.wrapped import from_step as from_step
 from .proofs.certify import certify as certify
+from .proofs.contraction.certificate import Certificate as Certificate
+from .proofs.contraction.certificate import LoopBounds as LoopBounds
 from .proofs.contraction.estimate import contraction as contraction
+from .proofs.delayed.boxes import BoxCertificate as BoxCertificate
 from .proofs.delayed.boxes import certify_box as certify_box
+from .proofs.delayed.certificate import DelayedCertificate as DelayedCertificate
+from .proofs.orbits.certificate import OrbitCertificate as OrbitCertificate
 from .proofs.orbits.certificate import certify_orbit as certify_orbit
+from .proofs.papers.mam import PairedBounds as PairedBounds
+from .proofs.papers.pairs import Pair as Pair
+from .proofs.report import Condition as Condition
 from .studies.design.design import Design as Design
 from .studies.design.design import design_input as design_input
 from .studies.fit.estimate import estimate_state as estimate_state

@@ -1,13 +1,23 @@
-"""Arrays of float64 intervals with outward rounding, in NumPy.
+"""Interval arithmetic (Moore, 1966) on float64 arrays, with outward rounding, in NumPy.
 
-Every operation returns an interval that holds all exact results. An end that overflows or is
+Every operation returns an interval that holds all exact results. NumPy cannot set the rounding
+mode, so each end is moved outward by a bound on its rounding error. Matrix products use midpoints
+and radii (Rump, "Fast and parallel interval arithmetic", 1999). An end that overflows or is
 undefined becomes infinite or NaN, so a claim must be a comparison that NaN fails.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Union
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+# NumPy arrays or, where there are no axes, scalars. NumPy's stubs cannot follow which.
+Floats = Any
+Flags = Any
+Operand = Union["Interval", ArrayLike]
+Index = Any  # whatever NumPy takes between square brackets
 
 EPSILON = 2.0**-52
 # Covers underflow. Its square is a normal number, so products with it stay fast.
@@ -21,17 +31,17 @@ def quietly() -> np.errstate:
     return np.errstate(all="ignore")
 
 
-def down(x: Any, error: float = EPSILON) -> Any:
+def down(x: Floats, error: float = EPSILON) -> Floats:
     """A number below any that rounds to `x`, or that `x` matches to a relative `error` / 2."""
     return x - abs(x) * error
 
 
-def up(x: Any, error: float = EPSILON) -> Any:
+def up(x: Floats, error: float = EPSILON) -> Floats:
     """A number above any that rounds to `x`, or that `x` matches to a relative `error` / 2."""
     return x + abs(x) * error
 
 
-def above(x: Any, roundings: int) -> Any:
+def above(x: Floats, roundings: int) -> Floats:
     """Bound a formula in nonnegative terms from above, given its computed value `x`.
 
     `roundings` is the most operations on any path through it, and a sum of n terms counts n.
@@ -39,12 +49,12 @@ def above(x: Any, roundings: int) -> Any:
     return x * (1 + (roundings + 2) * EPSILON) + TINY
 
 
-def product_above(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def product_above(left: np.ndarray, right: np.ndarray) -> Floats:
     """An upper bound on the matrix product of nonnegative arrays."""
     return above(left @ right, left.shape[-1])
 
 
-def length_above(vectors: np.ndarray, axis: int | tuple[int, int] = -1) -> np.ndarray:
+def length_above(vectors: np.ndarray, axis: int | tuple[int, int] = -1) -> Floats:
     """An upper bound on the Euclidean length along `axis`."""
     squares = np.square(vectors).sum(axis)
     return above(np.sqrt(squares + TINY**2), vectors.size // max(squares.size, 1) + 3)
@@ -54,21 +64,29 @@ def length_above(vectors: np.ndarray, axis: int | tuple[int, int] = -1) -> np.nd
 class Interval:
     """The numbers from `low` to `high`, entry by entry. Plain operands are taken as exact."""
 
-    low: np.ndarray
-    high: np.ndarray
+    low: Floats
+    high: Floats
 
     __array_ufunc__ = None  # makes `array * interval` defer to the interval
 
     @classmethod
-    def of(cls, value: Any) -> "Interval":
+    def of(cls, value: Operand) -> "Interval":
         if isinstance(value, Interval):
             return value
         value = np.asarray(value, np.float64)
         return cls(value, value)
 
     @classmethod
-    def around(cls, centre: Any, radius: Any) -> "Interval":
+    def around(cls, centre: Floats, radius: Floats) -> "Interval":
         return cls(down(centre - radius), up(centre + radius))
+
+    @classmethod
+    def relative(cls, value: ArrayLike, error: float) -> "Interval":
+        """The numbers within a relative `error` of `value`. Zeros stay exact."""
+        if not error:
+            return cls.of(value)
+        exact = np.asarray(value, np.float64)
+        return cls(down(exact, error + EPSILON), up(exact, error + EPSILON))
 
     @classmethod
     def everything(cls, *shape: int) -> "Interval":
@@ -88,17 +106,17 @@ class Interval:
         return self.low.shape
 
     @property
-    def centre(self) -> np.ndarray:
+    def centre(self) -> Floats:
         """A number near the middle."""
         return self.low if self.low is self.high else 0.5 * self.low + 0.5 * self.high
 
     @property
-    def radius(self) -> np.ndarray:
+    def radius(self) -> Floats:
         """An upper bound on the distance from `centre`."""
         return self.distance_from(self.centre)
 
     @property
-    def magnitude(self) -> np.ndarray:
+    def magnitude(self) -> Floats:
         """The greatest absolute value."""
         return np.maximum(-self.low, self.high)
 
@@ -106,11 +124,11 @@ class Interval:
     def mT(self) -> "Interval":
         return self.rearranged(np.matrix_transpose)
 
-    def distance_from(self, point: Any) -> np.ndarray:
+    def distance_from(self, point: Floats) -> Floats:
         """An upper bound on the distance of any member from `point`."""
         return up(np.maximum(point - self.low, self.high - point))
 
-    def rearranged(self, move: Any) -> "Interval":
+    def rearranged(self, move: Callable[[np.ndarray], np.ndarray]) -> "Interval":
         """Apply a function that only moves or copies entries."""
         low = move(self.low)
         return Interval(low, low if self.low is self.high else move(self.high))
@@ -118,13 +136,13 @@ class Interval:
     def copy(self) -> "Interval":
         return Interval(self.low.copy(), self.high.copy())
 
-    def widened(self, margin: Any) -> "Interval":
+    def widened(self, margin: Floats) -> "Interval":
         return Interval(down(self.low - margin), up(self.high + margin))
 
-    def within(self, other: "Interval") -> np.ndarray:
+    def within(self, other: "Interval") -> Flags:
         return (other.low <= self.low) & (self.high <= other.high)
 
-    def apart_from(self, other: "Interval") -> np.ndarray:
+    def apart_from(self, other: "Interval") -> Flags:
         return (self.high < other.low) | (other.high < self.low)
 
     def __and__(self, other: "Interval") -> "Interval":
@@ -138,10 +156,10 @@ class Interval:
     def __len__(self) -> int:
         return len(self.low)
 
-    def __getitem__(self, index: Any) -> "Interval":
+    def __getitem__(self, index: Index) -> "Interval":
         return self.rearranged(lambda end: end[index])
 
-    def __setitem__(self, index: Any, value: "Interval") -> None:
+    def __setitem__(self, index: Index, value: "Interval") -> None:
         if self.low is self.high:
             raise ValueError("an interval of points shares its two ends, so copy it before writing")
         self.low[index], self.high[index] = value.low, value.high
@@ -149,25 +167,26 @@ class Interval:
     def __neg__(self) -> "Interval":
         return Interval(-self.high, -self.low)
 
-    def __add__(self, other: Any) -> "Interval":
+    def __add__(self, other: Operand) -> "Interval":
         other = Interval.of(other)
         return Interval(down(self.low + other.low), up(self.high + other.high))
 
-    def __sub__(self, other: Any) -> "Interval":
+    def __sub__(self, other: Operand) -> "Interval":
         return self + -Interval.of(other)
 
-    def __rsub__(self, other: Any) -> "Interval":
+    def __rsub__(self, other: Operand) -> "Interval":
         return -self + other
 
-    def __mul__(self, other: Any) -> "Interval":
+    def __mul__(self, other: Operand) -> "Interval":
         return self._corners(np.multiply, Interval.of(other))
 
-    def __truediv__(self, other: Any) -> "Interval":
+    def __truediv__(self, other: Operand) -> "Interval":
         other = Interval.of(other)
-        poison = np.where((other.low > 0) | (other.high < 0), 1, np.nan)
-        return self._corners(np.divide, other.rearranged(lambda end: end * poison))
+        # A divisor that may be zero becomes NaN.
+        defined = np.where((other.low > 0) | (other.high < 0), 1, np.nan)
+        return self._corners(np.divide, other.rearranged(lambda end: end * defined))
 
-    def __matmul__(self, other: Any) -> "Interval":
+    def __matmul__(self, other: Operand) -> "Interval":
         """The matrix product, from centres and radii, so that BLAS does the work."""
         other = Interval.of(other)
         left, right, terms = self.centre, other.centre, self.shape[-1]
@@ -180,7 +199,7 @@ class Interval:
             radius = radius + self.distance_from(left) @ (size + slack)
         return Interval.around(left @ right, above(radius, terms + 4))
 
-    def __rmatmul__(self, other: Any) -> "Interval":
+    def __rmatmul__(self, other: Operand) -> "Interval":
         return Interval.of(other) @ self
 
     __radd__ = __add__
@@ -208,5 +227,5 @@ class Interval:
         return Interval(down(low) - TINY, up(high) + TINY)
 
     @property
-    def _ends(self) -> tuple[np.ndarray, ...]:
+    def _ends(self) -> tuple[Floats, ...]:
         return (self.low,) if self.low is self.high else (self.low, self.high)

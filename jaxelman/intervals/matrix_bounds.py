@@ -1,15 +1,25 @@
 """Proved facts about matrices: the M-matrix test, spectral radii, definiteness and norms.
 
-Floating point only proposes a witness. The inequality that it must meet is rounded outward.
+Floating point only proposes a witness. The inequality that it must meet is rounded outward. For a
+nonnegative G, positive weights w with `G w <= q w` show that ρ(G) <= q (Collatz and Wielandt).
+Definiteness is shown by a Cholesky factorisation with a shifted diagonal (Rump, "Verification of
+positive definiteness", 2006).
 """
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Inexact
 from scipy.sparse.csgraph import connected_components
 
-from .arithmetic import EPSILON, TINY, Interval, above, length_above, product_above
+from .arithmetic import EPSILON, TINY, Flags, Floats, Interval, above, length_above, product_above
 
-Matrices = Float[np.ndarray, "*batch n n"]
+Matrices = Inexact[np.ndarray, "*batch n n"]
+
+# Witnesses with entries beyond this leave the M-matrix test a margin near rounding.
+_BADLY_SCALED = 1e9
+# Noda's iteration converges quadratically, after a slow start on badly scaled matrices.
+_NODA_STEPS = 60
+# Squares of norms beyond this may overflow.
+_LARGEST_NORM = 1e100
 
 
 def strong_components(links: Bool[np.ndarray, "n n"]) -> list[np.ndarray]:
@@ -31,19 +41,20 @@ def approximate_solve(matrices: Matrices, right: np.ndarray) -> np.ndarray:
 
 
 def approximate_inverse(matrices: Matrices) -> Matrices:
+    """`numpy.linalg.inv`, with NaN for each singular matrix."""
     return approximate_solve(matrices, np.eye(matrices.shape[-1]))
 
 
-def growth_bound(gains: Matrices, weights: Float[np.ndarray, "*batch n"]) -> np.ndarray:
+def growth_bound(gains: Matrices, weights: Float[np.ndarray, "*batch n"]) -> Floats:
     """A number q with `gains @ weights <= q * weights`, for nonnegative `gains`.
 
-    It bounds their spectral radius (Collatz and Wielandt). It is infinite for unfit weights.
+    It bounds their spectral radius. It is infinite for unfit weights.
     """
     ratios = above(product_above(gains, weights[..., None])[..., 0] / weights, 1)
     return np.where((weights > 0) & (ratios >= 0), ratios, np.inf).max(-1, initial=0)
 
 
-def m_matrix_test(gains: Matrices) -> tuple[Bool[np.ndarray, "*batch"], np.ndarray]:
+def m_matrix_test(gains: Matrices) -> tuple[Flags, Float[np.ndarray, "*batch n"]]:
     """Whether `I - gains` is proved a nonsingular M-matrix, for nonnegative `gains`.
 
     Returns:
@@ -52,7 +63,7 @@ def m_matrix_test(gains: Matrices) -> tuple[Bool[np.ndarray, "*batch"], np.ndarr
     identity, ones = np.eye(gains.shape[-1]), np.ones(gains.shape[-1])
     weights = approximate_solve(identity - gains, ones)
     proved = growth_bound(gains, weights) < 1
-    if np.any(~proved & (abs(weights).max(-1, initial=0) > 1e9)):
+    if np.any(~proved & (abs(weights).max(-1, initial=0) > _BADLY_SCALED)):
         # Weights of very different sizes leave a margin below rounding. Solve again in their scale.
         scaled = gains * abs(weights[..., None, :] / weights[..., None])
         second = abs(weights) * approximate_solve(identity - scaled, ones)
@@ -61,7 +72,7 @@ def m_matrix_test(gains: Matrices) -> tuple[Bool[np.ndarray, "*batch"], np.ndarr
     return proved, weights
 
 
-def spectral_radius_bound(gains: Matrices) -> Float[np.ndarray, "*batch"]:
+def spectral_radius_bound(gains: Matrices) -> Floats:
     """A tight upper bound on the spectral radius of nonnegative matrices."""
     links = (gains != 0).any(tuple(range(gains.ndim - 2)))
     bound = np.diagonal(gains, axis1=-2, axis2=-1).max(-1, initial=0)
@@ -76,16 +87,30 @@ def perron_vector(gains: Matrices) -> Float[np.ndarray, "*batch n"]:
     """Approximate the positive eigenvector by Noda's inverse iteration."""
     weights, identity = np.ones(gains.shape[:-1]), np.eye(gains.shape[-1])
     previous = np.inf
-    for _ in range(60):
+    for _ in range(_NODA_STEPS):
         scaled = gains * weights[..., None, :] / weights[..., None]
         radius = scaled.sum(-1).max(-1)[..., None, None] + TINY
         if not np.any(radius < previous * (1 - 1e-14)):
             break
         previous = radius
+        # The shift lies just above the radius, so the inverse is positive.
         shifted = (1 + 1e-12) * identity - scaled / radius
         weights = weights * approximate_solve(shifted, np.ones(len(identity)))
         weights = np.maximum(weights / weights.max(-1, keepdims=True), 1e-100)
     return weights
+
+
+def solve_stein(matrix: Matrices, constant: Matrices, doublings: int) -> Matrices:
+    """Approximate the P with `P = constant + Mᴴ P M` by Smith's method, which squares M.
+
+    Each of the `doublings` doubles the number of terms in `Σ (Mᴴ)^k constant M^k`.
+    """
+    form, power = constant, matrix
+    for _ in range(doublings):
+        if not abs(power).max() > 1e-12:  # later terms are below rounding
+            break
+        form, power = form + power.conj().mT @ form @ power, power @ power
+    return form
 
 
 def cholesky_slack(terms: int, neighbours: int) -> float:
@@ -116,14 +141,16 @@ def is_positive_definite(matrices: Interval) -> bool:
         return False
 
 
-def norm_bound(matrices: Interval) -> Float[np.ndarray, "*batch"]:
+def norm_bound(matrices: Interval) -> Floats:
     """A tight upper bound on the 2-norm of every matrix within these intervals."""
     crude = length_above(matrices.magnitude, (-2, -1))
-    if not np.all(crude < 1e100):
+    if not np.all(crude < _LARGEST_NORM):
         return np.where(crude >= 0, crude, np.inf)
     centre = Interval.of(matrices.centre)
     gram, size = centre.mT @ centre, max(matrices.shape[-2:])
-    square = np.linalg.eigvalsh(gram.centre)[..., -1] * (1 + 8 * cholesky_slack(size, size)) + 1e-99
+    # Just enough above the largest eigenvalue for the test of definiteness to pass.
+    largest = np.linalg.eigvalsh(gram.centre)[..., -1]
+    square = largest * (1 + 8 * cholesky_slack(size, size)) + 1 / _LARGEST_NORM
     if not is_positive_definite(square[..., None, None] * np.eye(gram.shape[-1]) - gram):
         return crude
     return above(np.sqrt(square) + length_above(matrices.radius, (-2, -1)), 2)

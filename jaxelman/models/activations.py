@@ -1,67 +1,101 @@
 """Activation functions, with the facts about them that proofs need."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import SupportsIndex
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import wadler_lindig
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
+from ..core.contexts import standard_modes
 from ..intervals.arithmetic import LIBRARY_ERROR, TINY, Interval, down, quietly, up
+from ..intervals.sampling import find_violation
 
-Range = Callable[[np.ndarray, np.ndarray], tuple[Any, Any]]
+# Maps the ends (low, high) of intervals to the ends of a range on each.
+Range = Callable[[np.ndarray, np.ndarray], tuple[ArrayLike, ArrayLike]]
+Numbers = float | Sequence[float] | ArrayLike
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Activation:
     """A function of one number, applied to each entry of an array.
 
     Proofs know it only through the facts given here. `from_named` derives them for a function such
     as tanh(2x). The two ranges take NumPy arrays `(low, high)`, whose entries may be infinite.
 
-    Attributes:
+    Args:
         name: What reports call it.
         function: The function, in JAX.
         bounds: The least and greatest value that it can approach, if known.
         slope_range: Maps the ends of intervals to bounds on every difference quotient on them.
         value_range: Maps the ends of intervals to bounds on the function's values on them.
         range_error: The relative error of the two ranges. Proofs widen them by this much.
+
+    Attributes:
         recipe: The arguments of the call of `from_named` that made it, if one did.
+
+    Example:
+        ```python
+        sine = je.Activation("sin", jnp.sin, (-1, 1), slope_range=lambda low, high: (-1, 1))
+        assert je.certify(je.Elman.from_weights([[0.9]], [[1.0]], activation=sine)).unique
+        ```
     """
 
     name: str
-    function: Callable[[Array], Array] = dataclasses.field(hash=False)
-    bounds: tuple[float, float] = (-math.inf, math.inf)
+    function: Callable[[Array], Array]
+    bounds: Sequence[float] | ArrayLike = (-math.inf, math.inf)
     slope_range: Range | None = None
     value_range: Range | None = None
     range_error: float = 4 * LIBRARY_ERROR
-    recipe: tuple | None = dataclasses.field(default=None, init=False, compare=False)
+    recipe: tuple | None = dataclasses.field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        if np.shape(self.bounds) != (2,) or not self.bounds[0] <= self.bounds[1]:
+        bounds = np.asarray(self.bounds, float)
+        if bounds.shape != (2,) or not bounds[0] <= bounds[1]:
             raise ValueError(f"bounds is {self.bounds!r}, but (least, greatest) was expected")
         if not 0 <= self.range_error < 1:
             raise ValueError(f"range_error is {self.range_error}, but it must be in [0, 1)")
-        object.__setattr__(self, "bounds", tuple(map(float, self.bounds)))
+        object.__setattr__(self, "bounds", tuple(bounds.tolist()))
 
     @staticmethod
     def from_named(
-        name: str, gain: Any = 1.0, shift: Any = 0.0, scale: Any = 1.0, offset: float = 0.0
+        name: "ActivationLike",
+        gain: Numbers = 1.0,
+        shift: Numbers = 0.0,
+        scale: Numbers = 1.0,
+        offset: float = 0.0,
     ) -> "Activation":
-        """`offset + scale * f(gain * x + shift)` for a built-in f, with every fact for proofs.
+        """Build `offset + scale * f(gain * x + shift)`, with every fact that f has for proofs.
 
         Lists for `gain`, `shift` and `scale` give a sum with one term for each entry.
+
+        Args:
+            name: f, as the name of a built-in activation, or as an `Activation`.
+            gain: Multiplies the argument.
+            shift: Is added to the argument, after the gain.
+            scale: Multiplies f's value.
+            offset: Is added to the result.
+
+        Returns:
+            The activation. Equal arguments give equal activations.
+
+        Example:
+            ```python
+            centred = je.Activation.from_named("sigmoid", scale=2, offset=-1)
+            assert np.allclose(centred.bounds, (-1, 1))
+            ```
         """
-        numbers = np.array(np.broadcast_arrays(*map(np.atleast_1d, (scale, gain, shift))), float)
-        if numbers.ndim > 2 or not (numbers.size and np.isfinite(numbers + offset).all()):
+        columns = [np.atleast_1d(np.asarray(column, float)) for column in (scale, gain, shift)]
+        numbers = np.array(np.broadcast_arrays(*columns))
+        is_finite = np.isfinite(numbers).all() and math.isfinite(offset)
+        if numbers.ndim > 2 or not (numbers.size and is_finite):
             raise ValueError("gain, shift, scale and offset must be finite numbers, or flat lists")
         terms = tuple(map(tuple, numbers.T.tolist()))
-        return _weighted_sum(_as_activation("name", name), terms, float(offset))
+        return _WeightedSum(_as_activation("name", name), terms, float(offset)).as_activation()
 
     @quietly()
     def values(self, z: Interval) -> Interval:
@@ -76,21 +110,34 @@ class Activation:
     def _enclose(self, rule: Range | None, z: Interval) -> Interval:
         if rule is None:
             return Interval.everything(*z.shape)
-        low, high, _ = np.broadcast_arrays(
-            *rule(np.fmax(z.low, -np.inf), np.fmin(z.high, np.inf)), z.low
-        )
+        # fmax and fmin turn an undefined end into an infinite one.
+        low, high = rule(np.fmax(z.low, -np.inf), np.fmin(z.high, np.inf))
+        low, high, _ = np.broadcast_arrays(np.asarray(low, float), np.asarray(high, float), z.low)
         if self.range_error:
             low, high = down(low, 2 * self.range_error), up(high, 2 * self.range_error)
-        return Interval(np.fmax(low, -np.inf, dtype=float), np.fmin(high, np.inf, dtype=float))
+        return Interval(np.fmax(low, -np.inf), np.fmin(high, np.inf))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Activation) or type(other) is not type(self):
+            return NotImplemented
+        if self.recipe or other.recipe:
+            return self.recipe == other.recipe
+        return self is other or all(
+            getattr(self, field.name) == getattr(other, field.name)
+            for field in dataclasses.fields(self)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.recipe))  # a user's function need not be hashable
 
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple:
         # The built-in ranges are closures, which pickle cannot store.
         if self.recipe is not None:
             return Activation.from_named, self.recipe
-        if NAMED.get(self.name) == self:
+        if _is_built_in(self):
             return _as_activation, ("name", self.name)
         return super().__reduce_ex__(protocol)
 
@@ -110,7 +157,7 @@ def _bell(slope: Callable[[np.ndarray], np.ndarray]) -> Range:
     )
 
 
-def _ramp(name: str, function: Callable, start: float, end: float) -> Activation:
+def _ramp(name: str, function: Callable[[Array], Array], start: float, end: float) -> Activation:
     """A function that clips to [start, end]. At a kink it has both slopes."""
 
     def slope_range(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +165,7 @@ def _ramp(name: str, function: Callable, start: float, end: float) -> Activation
         return 1.0 * inside, 1.0 * ((high >= start) & (low <= end))
 
     value_range = _increasing(lambda z: np.clip(z, start, end))
-    return Activation(name, function, (start, end), slope_range, value_range, range_error=0)
+    return Activation(name, function, (start, end), slope_range, value_range, range_error=0.0)
 
 
 def _logistic_slope(distance: np.ndarray) -> np.ndarray:
@@ -145,45 +192,109 @@ NAMED = {
             _increasing(lambda z: 1 / (1 + np.exp(-z)), TINY),
             LIBRARY_ERROR,
         ),
-        _ramp("relu", jax.nn.relu, 0, math.inf),
+        _ramp("relu", jax.nn.relu, 0.0, math.inf),
         _ramp("identity", jax.nn.identity, -math.inf, math.inf),
-        _ramp("saturating", jax.nn.hard_tanh, -1, 1),
+        _ramp("saturating", jax.nn.hard_tanh, -1.0, 1.0),
     )
 }
 
 
-@functools.cache  # equal arguments give the same object, so jit does not compile again
-def _weighted_sum(
-    base: Activation, terms: tuple[tuple[float, float, float], ...], offset: float
-) -> Activation:
-    def function(x: Array) -> Array:
-        return offset + sum(c * base.function(g * x + s) for c, g, s in terms)  # pyright: ignore
+def _is_built_in(kind: Activation) -> bool:
+    return type(kind) is Activation and NAMED.get(kind.name) == kind
 
-    def value_range(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        z = Interval(low, high)
-        total = sum((base.values(z * g + s) * c for c, g, s in terms), Interval.of(offset))
+
+@dataclasses.dataclass(frozen=True)
+class _WeightedSum:
+    """`offset + Σ scale * base(gain * x + shift)`, with a `(scale, gain, shift)` in each term.
+
+    Its ranges hold for all numbers within a relative `rounding` of these.
+    """
+
+    base: Activation
+    terms: tuple[tuple[float, float, float], ...]
+    offset: float
+    rounding: float = 0.0
+
+    @quietly()
+    def as_activation(self) -> Activation:
+        base = self.base
+        # From the base's fixed bounds: its ranges may close over values that change later.
+        extent = self._add_up([Interval(*np.array(base.bounds))] * len(self.terms))
+        activation = Activation(
+            self._name(),
+            self._function,
+            (np.fmax(extent.low, -np.inf), np.fmin(extent.high, np.inf)),
+            None if base.slope_range is None else self._slope_range,
+            None if base.value_range is None else self._value_range,
+            range_error=0.0,
+        )
+        scale, gain, shift = zip(*self.terms, strict=True)
+        object.__setattr__(activation, "recipe", (base, gain, shift, scale, self.offset))
+        return activation
+
+    def _function(self, x: Array) -> Array:
+        total = self.offset
+        for scale, gain, shift in self.terms:
+            total = total + scale * self.base.function(gain * x + shift)
+        return total  # pyright: ignore[reportReturnType]
+
+    def _value_range(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        total = self._add_up([self.base.values(z) for z in self._arguments(low, high)])
         return total.low, total.high
 
-    def slope_range(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _slope_range(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        total, rises, falls = Interval.of(0), True, True
+        for (scale, gain, _), z in zip(self.terms, self._arguments(low, high), strict=True):
+            slopes = self.base.slopes(z)
+            total = total + slopes * self._typed(gain) * self._typed(scale)
+            sign = np.sign(scale) * np.sign(gain)
+            rises = rises & (slopes.low >= 0 if sign >= 0 else slopes.high <= 0)
+            falls = falls & (slopes.high <= 0 if sign >= 0 else slopes.low >= 0)
+        # Outward rounding carries an end at 0 across it, which would hide that the sum is monotone.
+        return (
+            np.where(rises, np.fmax(total.low, 0), total.low),
+            np.where(falls, np.fmin(total.high, 0), total.high),
+        )
+
+    def _typed(self, number: float) -> Interval:
+        return Interval.relative(number, self.rounding)
+
+    def _arguments(self, low: np.ndarray, high: np.ndarray) -> list[Interval]:
         z = Interval(low, high)
-        total = sum((base.slopes(z * g + s) * g * c for c, g, s in terms), Interval.of(0))
-        rises = all(np.sign(c) * np.sign(g) >= 0 for c, g, _ in terms)  # as every built-in does
-        return np.maximum(total.low, 0 if rises else -np.inf), total.high
+        return [z * self._typed(gain) + self._typed(shift) for _, gain, shift in self.terms]
 
-    def times(factor: float, text: str) -> str:
-        return text if factor == 1 else f"{factor:g} {text}"
+    def _add_up(self, values: list[Interval]) -> Interval:
+        total = self._typed(self.offset)
+        for (scale, _, _), value in zip(self.terms, values, strict=True):
+            total = total + value * self._typed(scale)
+        return total
 
-    def plus(number: float) -> str:
-        return f" + {number:g}" if number else ""
+    def _name(self) -> str:
+        def times(factor: float, text: str) -> str:
+            return text if factor == 1 else f"{factor:g} {text}"
 
-    name = " + ".join(times(c, f"{base}({times(g, 'x')}{plus(s)})") for c, g, s in terms)
-    name = (name + plus(offset)).replace("+ -", "- ")
-    activation = Activation(name, function, (-math.inf, math.inf), slope_range, value_range, 0)
-    extent = activation.values(Interval.everything())
-    activation = dataclasses.replace(activation, bounds=(float(extent.low), float(extent.high)))
-    scale, gain, shift = zip(*terms, strict=True)
-    object.__setattr__(activation, "recipe", (base, gain, shift, scale, offset))
-    return activation
+        def plus(number: float) -> str:
+            return f" + {number:g}" if number else ""
+
+        base = f"[{self.base}]" if self.base.recipe else str(self.base)
+        terms = (
+            times(scale, f"{base}({times(gain, 'x')}{plus(shift)})")
+            for scale, gain, shift in self.terms
+        )
+        return (" + ".join(terms) + plus(self.offset)).replace("+ -", "- ")
+
+
+def _with_rounding(kind: Activation, rounding: float) -> Activation:
+    if kind.recipe is None:
+        return kind
+    base, gain, shift, scale, offset = kind.recipe
+    terms = tuple(zip(scale, gain, shift, strict=True))
+    return _WeightedSum(_with_rounding(base, rounding), terms, offset, rounding).as_activation()
+
+
+def _innermost(kind: Activation) -> Activation:
+    """The activation from which `from_named` derived this one, perhaps in several steps."""
+    return kind if kind.recipe is None else _innermost(kind.recipe[0])
 
 
 ActivationLike = str | Activation | Callable[[Array], Array]
@@ -202,11 +313,11 @@ class Activations:
 
     @property
     def is_identity(self) -> bool:
-        return self.kinds == (NAMED["identity"],)
+        return self.is_built_in and self.kinds == (NAMED["identity"],)
 
     @property
     def is_built_in(self) -> bool:
-        return all(NAMED.get(kind.name) == kind for kind in self.kinds)
+        return all(map(_is_built_in, self.kinds))
 
     def __call__(self, z: Float[Array, "*shape"], axis: int = 0) -> Float[Array, "*shape"]:
         """Apply each neuron's function. The neurons lie along `axis`."""
@@ -238,23 +349,29 @@ class Activations:
         """Enclose each neuron's difference quotients on `z`, likewise."""
         return self._enclose(Activation.slopes, z)
 
-    def select(self, neurons: Any) -> "Activations":
+    def select(self, neurons: np.ndarray | Sequence[int]) -> "Activations":
         """The activations of the neurons with these indices."""
         used, choice = np.unique(np.asarray(self.choice, int)[neurons], return_inverse=True)
         return Activations(tuple(self.kinds[index] for index in used), tuple(choice.tolist()))
 
+    def with_rounding(self, rounding: float) -> "Activations":
+        """The same, with facts that survive this relative error in the numbers of `from_named`."""
+        kinds = tuple(_with_rounding(kind, rounding) for kind in self.kinds)
+        return Activations(kinds, self.choice)
+
     def missing_facts(self, *facts: str) -> str:
         """Why a proof that needs these fields of `Activation` cannot go ahead, or "" if it can.
 
-        Facts that a user gave are tried on a sample first, and a false one is a `ValueError`.
+        Facts that a user gave are tried on the function as it is now, and a false one is a
+        `ValueError`.
         """
-        for kind in self.kinds:
+        for kind in map(_innermost, self.kinds):
             if missing := [fact for fact in facts if getattr(kind, fact) is None]:
                 return (
                     f"the activation {kind} has no known bounds: wrap it in an Activation with "
                     f"{' and '.join(missing)}, or build it with Activation.from_named"
                 )
-            if NAMED.get(kind.name) != kind:
+            if not _is_built_in(kind):
                 _try_facts(kind)
         return ""
 
@@ -304,24 +421,15 @@ def _as_activation(name: str, value: ActivationLike) -> Activation:
     return next(known, Activation(getattr(value, "__name__", "function"), value))
 
 
-@quietly()
+@standard_modes
 def _try_facts(kind: Activation) -> None:
     """Raise if the function visibly breaks a fact that was stated about it."""
-    x = np.sinh(np.linspace(-6, 6, 1201))
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        y = np.asarray(kind.function(jnp.asarray(x)), float)
-    slack = 1e-9 * (1 + abs(y))
-    for gap in (1, 30, 700):
-        z, rise = Interval(x[:-gap], x[gap:]), y[gap:] - y[:-gap]
-        values, both = kind.values(z), slack[:-gap] + slack[gap:]
-        broken = {
-            "bounds or value_range": values.apart_from(Interval.around(y, slack)[gap:])
-            | values.apart_from(Interval.around(y, slack)[:-gap]),
-            "slope_range": (kind.slopes(z) * (z.high - z.low)).apart_from(
-                Interval.around(rise, both)
-            ),
-        }
-        for fact, wrong in broken.items():
-            if wrong.any():
-                where = f"[{z.low[wrong][0]:.4g}, {z.high[wrong][0]:.4g}]"
-                raise ValueError(f"the activation {kind} does not keep to its {fact} on {where}")
+
+    def function(x: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            return np.asarray(kind.function(jnp.asarray(x)), float)
+
+    if violation := find_violation(function, kind.values, kind.slopes):
+        fact = "slope_range" if violation.of_slopes else "bounds or value_range"
+        where = f"[{violation.low:.4g}, {violation.high:.4g}]"
+        raise ValueError(f"the activation {kind} does not keep to its {fact} on {where}")

@@ -264,6 +264,11 @@ class MAM(AbstractDelayedNetwork):
     def summary(self) -> str:
         return f"{super().summary()} in fields of {list(self.fields)}"
 
+    @property
+    def paper_fields(self) -> tuple[int, ...]:
+        """The sizes of the fields that the MAM paper's hypotheses pair up."""
+        return self.fields
+
     def field(self, index: int) -> slice:
         """The neurons of one field, as in `run.ys[..., mam.field(1)]`."""
         if not -len(self.fields) <= index < len(self.fields):

@@ -4,6 +4,8 @@ Besides its equations, a class may declare these, each under a fixed name:
 
     as_layered           its form for proofs and plots: the same network as a graph of layers
     with_graph_arrays    the way back from that form, with other weights and biases
+    paper_layers         the loops to which the Elman paper's assumptions apply
+    paper_fields         the fields to which the MAM paper's hypotheses apply
     linear_loop          the matrix of a linear feedback loop, for one network, or None
     unroll_by_parts      a whole run that is quicker than one step after another
     in_units             how its weights take up the scaling of data, for `fit`

@@ -3,9 +3,12 @@
 import dataclasses
 import decimal
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
+
+# More margins than this are summed up, and larger matrices are not printed.
+_MARGINS_SHOWN, _LARGEST_MATRIX_SHOWN = 6, 4
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -20,6 +23,12 @@ class Condition:
         note: More about the outcome, such as why it is not proved.
         matrix: The matrix that it is about, if any, in floating point.
         inverse: That matrix's inverse, if it is known to have one.
+
+    Example:
+        ```python
+        columns = je.certify(je.Elman.from_weights([[0.75]], [[1.0]])).conditions["A4"]
+        assert columns.holds and np.allclose(columns.margins, 0.25)
+        ```
     """
 
     statement: str
@@ -31,17 +40,20 @@ class Condition:
 
     @classmethod
     def from_margins(cls, statement: str, margins: np.ndarray, note: str = "") -> "Condition":
+        """The condition that all of `margins` are positive."""
         return cls(statement, bool(np.all(margins > 0)), margins, note)
 
     def __repr__(self) -> str:
         margins = self.margins.ravel()
-        if len(margins) > 6:
+        if len(margins) > _MARGINS_SHOWN:
             shown = f"least margin {margins.min():.4g} of {len(margins)}"
         else:
-            shown = "margin" + "s" * (len(margins) > 1) + " " + numbers(margins)
+            shown = f"{'margins' if len(margins) > 1 else 'margin'} {numbers(margins)}"
         details = [self.statement, shown if len(margins) else "", self.note]
         lines = [f"{verdict(self.holds):12}" + "; ".join(filter(None, details))]
-        if self.matrix is not None and self.inverse is not None and 0 < len(self.matrix) <= 4:
+        if self.matrix is None or self.inverse is None:
+            return lines[0]
+        if len(self.matrix) <= _LARGEST_MATRIX_SHOWN:
             for index, rows in enumerate(zip(self.matrix, self.inverse, strict=True)):
                 left, right = ("".join(f"{x:z9.4f}" for x in row) for row in rows)
                 lines.append(f"{'':12}{left}  {'' if index else 'has inverse':11}{right}")
@@ -52,8 +64,10 @@ def verdict(proved: bool) -> str:
     return "proved" if proved else "not proved"
 
 
-def numbers(values: Iterable[float]) -> str:
-    return ", ".join(f"{value:.4g}" for value in values)
+def numbers(values: np.ndarray, most: int | None = None) -> str:
+    """Print the first `most` values."""
+    shown = [f"{value:.4g}" for value in values[:most]]
+    return ", ".join(shown if len(shown) == len(values) else [*shown, "..."])
 
 
 def at_most(bound: float, digits: int = 6) -> str:

@@ -1,22 +1,38 @@
-"""One step of any built-in discrete network, as the matrices that proofs work on."""
+"""One step of a network that declares a graph of layers, as the matrices that proofs work on.
+
+This is the Lur'e form of control theory: a linear system in feedback with a diagonal nonlinearity.
+"""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from ..batching.host import rounding_of
 from ..intervals.arithmetic import Interval, above
 from ..models.activations import Activations, as_activations
+from ..models.base import AbstractNetwork
 from ..models.elman import AbstractElman
 from ..models.layer import clip_factor
+from ..models.layered.custom import AbstractGraphNetwork
 from ..models.layered.graph import INPUT, Graph
 from ..models.layered.network import LayeredNetwork
+from ..models.offers import require_built_in, runs_user_code
 
+# A proof on this many states and neurons takes minutes, and gigabytes.
 MAX_SIZE = 4096
 
-Provable = AbstractElman | LayeredNetwork
+# For type checkers. What decides is `require_provable`.
+Provable = AbstractElman | LayeredNetwork | AbstractGraphNetwork
+# NumPy arrays, JAX arrays or intervals, whose operators agree but share no type.
+Matrix = Any
 
 
 class Feedback(NamedTuple):
@@ -28,13 +44,13 @@ class Feedback(NamedTuple):
     JAX arrays or intervals.
     """
 
-    F: Any
-    G: Any
-    H: Any
-    E: Any
+    F: Matrix
+    G: Matrix
+    H: Matrix
+    E: Matrix
     depth: int
 
-    def absorb(self, slopes: Any) -> "Feedback":
+    def absorb(self, slopes: Matrix) -> "Feedback":
         """Write `x = slopes * z + w`, and return the same feedback with w in place of x.
 
         Its F is then the Jacobian of a step at these slopes.
@@ -46,7 +62,7 @@ class Feedback(NamedTuple):
         H = self.H + (E * slopes) @ self.H if self.depth > 1 else self.H
         return Feedback(self.F + (G * slopes) @ self.H, G, H, E, self.depth)
 
-    def comparison(self, lipschitz: Any) -> Any:
+    def comparison(self, lipschitz: Matrix) -> Matrix:
         """The matrix M for which two runs with one input obey `|s'| <= M |s|`, entry by entry."""
         return self.each(abs).absorb(lipschitz).F
 
@@ -56,17 +72,41 @@ class Feedback(NamedTuple):
         roundings = self.depth * (len(lipschitz) + 2)
         return np.where(paths != 0, above(self.comparison(lipschitz), roundings), 0)
 
-    def each(self, change: Any) -> "Feedback":
-        return Feedback(*map(change, self[:4]), self.depth)  # pyright: ignore
+    def each(self, change: Callable[[Matrix], Matrix]) -> "Feedback":
+        """Apply a function to each of the four matrices."""
+        return Feedback(change(self.F), change(self.G), change(self.H), change(self.E), self.depth)
+
+    def ranges(self, rounding: float) -> "Feedback":
+        """Intervals that hold all weights and context factors within `rounding` of these."""
+        F, leaks = Interval.of(self.F).copy(), np.diag_indices(len(self.F))
+        # Off its diagonal F only copies, like G. A context factor is never 1 or more.
+        factors = Interval.relative(self.F[leaks], rounding)
+        F[leaks] = Interval(factors.low, np.minimum(factors.high, np.nextafter(1, 0)))
+        H, E = (Interval.relative(weights, rounding) for weights in (self.H, self.E))
+        return Feedback(F, Interval.of(self.G), H, E, self.depth)
+
+    def magnitudes(self, rounding: float) -> "Feedback":
+        """The greatest absolute values in those intervals."""
+        return self.ranges(rounding).each(lambda matrix: matrix.magnitude)
 
 
 class Core(NamedTuple):
-    """Layers that all reach one another, with the entries of the state that are theirs."""
+    """Layers that all reach one another, with the indices of their states and their neurons."""
 
     name: str
     states: np.ndarray
+    neurons: np.ndarray
     activations: Activations
     feedback: Feedback
+    rounding: float
+
+    @property
+    def ranges(self) -> Feedback:
+        return self.feedback.ranges(self.rounding)
+
+    @property
+    def magnitudes(self) -> Feedback:
+        return self.feedback.magnitudes(self.rounding)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,24 +115,30 @@ class StepForm:
 
         z = H s + E x + B u + bias;   x = f(z);   s' = F s + G x + U u
 
-    Every entry is 0, 1 or one of the network's own numbers, so building it rounds nothing.
+    Every entry is 0, 1 or one of the network's own numbers, so building it rounds nothing. Each of
+    those numbers stands for all within a relative `rounding` of it.
     """
 
     NOT_FINITE: ClassVar[str] = "a weight is not finite"
 
     feedback: Feedback
-    B: Any
-    U: Any
-    bias: Any
+    B: Matrix
+    U: Matrix
+    bias: Matrix
     activations: Activations
     layers: dict[str, np.ndarray]
     graph: Graph
+    rounding: float = 0.0
 
     def obstacle(self, *facts: str) -> str:
         """Why no proof that needs these facts about the activations can start, or ""."""
         if not all(np.isfinite(x).all() for x in (*self.feedback, self.B, self.U, self.bias)):
             return self.NOT_FINITE
         return self.activations.missing_facts(*facts)
+
+    @functools.cached_property
+    def ranges(self) -> Feedback:
+        return self.feedback.ranges(self.rounding)
 
     @property
     def cores(self) -> list[Core]:
@@ -103,7 +149,8 @@ class StepForm:
             x = np.concatenate([self.layers[name] for name in names])
             own = F[np.ix_(s, s)], G[np.ix_(s, x)], H[np.ix_(x, s)], E[np.ix_(x, x)]
             feedback = Feedback(*own, depth=_depth(self.graph, names))
-            cores.append(Core(" and ".join(names), s, self.activations.select(x), feedback))
+            activations = self.activations.select(x)
+            cores.append(Core(" and ".join(names), s, x, activations, feedback, self.rounding))
         return cores
 
     @property
@@ -112,22 +159,30 @@ class StepForm:
         inside = {name for names in self.graph.split.cores for name in names}
         return np.r_[(slice(0), *(s for name, s in self.graph.spans.items() if name not in inside))]
 
-    def step(self, states: np.ndarray, inputs: np.ndarray) -> tuple[Interval, Interval]:
-        """Enclose the next states, and the neurons' inputs z, for rows of states and inputs."""
-        F, G, H, E, depth = self.feedback
-        given = Interval.of(np.concatenate([states, inputs], -1))
-        z = drive = given @ np.concatenate([H, self.B], -1).T + self.bias
+    def step(
+        self, states: np.ndarray, inputs: np.ndarray, rounding: float
+    ) -> tuple[Interval, Interval]:
+        """Enclose the next states, and the neurons' inputs z, for rows of states and inputs.
+
+        The weights and the inputs range over a relative `rounding`.
+        """
+        F, G, H, E, depth = self.feedback.ranges(rounding)
+        B, bias, u = (Interval.relative(array, rounding) for array in (self.B, self.bias, inputs))
+        given = Interval.concatenate([Interval.of(states), u], -1)
+        z = drive = given @ Interval.concatenate([H, B], -1).mT + bias
         for _ in range(depth - 1):  # each pass makes one more stage of layers right
-            z = drive + self.activations.values(z) @ E.T
-        return given @ np.concatenate([F, self.U], -1).T + self.activations.values(z) @ G.T, z
+            z = drive + self.activations.values(z) @ E.mT
+        kept = given @ Interval.concatenate([F, Interval.of(self.U)], -1).mT
+        return kept + self.activations.values(z) @ G.mT, z
 
 
-def require_provable(caller: str, network: Any, others: str = "") -> None:
-    """Raise unless the network is one whose weights and activations can be read."""
-    if isinstance(network, Provable):
+def require_provable(caller: str, network: object, others: str = "") -> None:
+    """Raise unless the network declares a graph of layers, and runs exactly that graph."""
+    if hasattr(network, "as_layered"):
+        require_built_in(caller, network)  # or its step need not follow that graph
         return
-    expected = f"an Elman, OHFElman or LayeredNetwork{others}"
-    if hasattr(network, "step") or callable(network):
+    expected = f"an Elman, OHFElman, LayeredNetwork or AbstractGraphNetwork{others}"
+    if isinstance(network, AbstractNetwork) or callable(network):
         raise TypeError(
             f"{caller} cannot look inside a {type(network).__name__}: a proof needs the weights "
             f"and the bounds of each activation, which a wrapped step hides. Give it {expected}. "
@@ -136,11 +191,18 @@ def require_provable(caller: str, network: Any, others: str = "") -> None:
     raise TypeError(f"network is a {type(network).__name__}, but {expected} was expected")
 
 
-def step_form(network: Provable, xp: Any, dtype: Any) -> StepForm:
-    """Read one network, with no batch axes, into arrays of the namespace `xp`."""
+def graph_of(network: Provable) -> LayeredNetwork:
+    """The graph that one network declares, as a run would build it."""
     layered = network.as_layered()
+    require_built_in("a proof", layered)
+    return layered
+
+
+def step_form(network: Provable, xp: ModuleType, dtype: np.dtype) -> StepForm:
+    """Read one network, with no batch axes, into arrays of the namespace `xp`."""
+    layered = graph_of(network)
     graph, sizes = layered.graph, layered.graph.sizes
-    names = _layers_behind_state(graph)
+    names = layers_behind_state(graph)
     # Columns and rows are keyed by (source, delay): delay 0 is a value, and more lies in the state.
     state = [(name, d + 1) for name, depth in graph.depths.items() for d in range(depth)]
     neurons, inputs = [(name, 0) for name in names], [(INPUT, 0)]
@@ -150,12 +212,14 @@ def step_form(network: Provable, xp: Any, dtype: Any) -> StepForm:
             f"the state and the neurons that feed it number {size}, but proofs take {MAX_SIZE}"
         )
 
-    blocks = {((t, 0), (s, d)): weight for (s, t, d), weight in layered.weights.items()}
+    blocks = {
+        ((edge.target, 0), (edge.source, edge.delay)): layered.weights[edge] for edge in graph.edges
+    }
     blocks |= {((name, d), (name, d - 1)): np.eye(sizes[name]) for name, d in state}
     for name, alpha in layered.alphas.items():
         blocks[(name, 1), (name, 1)] = xp.asarray(clip_factor(alpha), dtype) * np.eye(sizes[name])
 
-    def matrix(rows: list[tuple[str, int]], columns: list[tuple[str, int]]) -> Any:
+    def matrix(rows: list[tuple[str, int]], columns: list[tuple[str, int]]) -> Matrix:
         row_spans, column_spans = _spans(rows, sizes), _spans(columns, sizes)
         whole = xp.zeros([sum(sizes[name] for name, _ in keys) for keys in (rows, columns)], dtype)
         for (row, column), block in blocks.items():
@@ -181,9 +245,16 @@ def step_form(network: Provable, xp: Any, dtype: Any) -> StepForm:
 
 
 def host_form(network: Provable) -> StepForm:
-    """`step_form` in float64 NumPy arrays, whatever JAX's precision."""
+    """`step_form` in float64 NumPy arrays, with the rounding of the network's own precision."""
+    with jax.ensure_compile_time_eval():
+        if runs_user_code(network):  # which expects JAX's arrays
+            network = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, network)
+        layered = graph_of(network)
+    rounding = rounding_of(network, layered)
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        return step_form(network, np, np.float64)
+        form = step_form(layered, np, np.dtype(np.float64))
+    activations = form.activations.with_rounding(rounding)
+    return dataclasses.replace(form, activations=activations, rounding=rounding)
 
 
 def _spans(keys: list[tuple[str, int]], sizes: dict[str, int]) -> dict[tuple[str, int], slice]:
@@ -191,7 +262,8 @@ def _spans(keys: list[tuple[str, int]], sizes: dict[str, int]) -> dict[tuple[str
     return {key: slice(end - sizes[key[0]], end) for key, end in zip(keys, ends, strict=True)}
 
 
-def _layers_behind_state(graph: Graph) -> list[str]:
+def layers_behind_state(graph: Graph) -> list[str]:
+    """The layers on which the next state depends, in firing order."""
     needed = set(graph.depths)
     for name in reversed(graph.firing_order):
         if name in needed:
@@ -199,7 +271,7 @@ def _layers_behind_state(graph: Graph) -> list[str]:
     return [name for name in graph.firing_order if name in needed]
 
 
-def _depth(graph: Graph, names: Any) -> int:
+def _depth(graph: Graph, names: Sequence[str]) -> int:
     """The most of these layers on one path without delay. They come in firing order."""
     depths = {}
     for name in names:

@@ -66,7 +66,8 @@ def test_a_kink_has_both_slopes():
 
 def test_from_named_derives_a_name_and_bounds():
     doubled = Activation.from_named("tanh", gain=2)
-    assert doubled is Activation.from_named("tanh", gain=2.0)
+    assert {doubled} == {Activation.from_named("tanh", gain=2.0)}
+    assert doubled not in (Activation.from_named("tanh", gain=2.0000001), NAMED["tanh"])
     assert str(TWO_STEPS) == "0.5 tanh(4 x - 4) + 0.5 tanh(4 x + 4)"
     assert np.allclose(doubled.bounds, (-1, 1))
     slopes = doubled.slopes(Interval.everything())

@@ -1,192 +1,192 @@
-"""A delayed network on the host: its equations at rest, in floating point and in intervals."""
+"""The equations of a delayed network at rest, `decay * x = W f(x) + bias`, on intervals.
 
-import dataclasses
+Every enclosure holds for all weights, delays, decays and biases within `rounding` of the stored
+ones. Krawczyk's test (1969) encloses the range of Newton's map on a box. It usually takes the range
+of the Jacobian. Here each activation is enclosed between two parallel lines, which is much tighter
+on a wide box.
+"""
+
 import functools
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ...intervals.arithmetic import EPSILON, TINY, Interval, above, down, product_above, up
-from ...intervals.matrix_bounds import approximate_inverse, growth_bound, m_matrix_test
+from ...intervals.arithmetic import EPSILON, TINY, Interval, above, down, up
+from ...intervals.matrix_bounds import approximate_inverse
 from ...models.activations import Activations
-from ...models.delayed import AbstractDelayedNetwork
+from ..delayed_form import DelayedForm, Points
 
-Points = Float[np.ndarray, "*batch n"]
-
+# Where an activation is evaluated between the ends of a side, in units of the side's radius.
 _INNER_NODES = (-0.5, 0.0, 0.5)
+# The entries of the matrices of one batch of boxes: 2 MB, which stays in the cache.
+_BATCH_ENTRIES = 2**18
+# Each round passes a box's bounds one link further. After three, Krawczyk's test gains more.
+_NARROWING_ROUNDS = 3
+# Sides this short, relative to their place, are not cut.
+_SHORTEST_SIDE = 1e-10
+# A side is cut where its halves move the equations equally, to this many bisections. They are off
+# centre, since symmetric networks rest at 0.
+_CUT_BISECTIONS, _OFF_CENTRE = 6, 0.487
+# The weight of a side's plain length, beside its effect through the activation, in choosing it.
+_LENGTH_WEIGHT = 1e-3
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Equations:
-    """`decay * x = W f(x) + bias`, where W sums the K layers of `weights`."""
-
-    weights: Float[np.ndarray, "K n n"]
-    delays: Float[np.ndarray, "K n n"]
-    decay: Float[np.ndarray, " n"]
-    bias: Float[np.ndarray, " n"]
-    activations: Activations
-
-    @classmethod
-    def of(cls, network: AbstractDelayedNetwork) -> "Equations":
-        """Read one network, with no batch axes."""
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
-            arrays = (*network.synapses, network.decay, network.bias)
-            weights, delays, decay, bias = (np.asarray(array, np.float64) for array in arrays)
-        return cls(weights, np.where(weights == 0, 0, delays), decay, bias, network.activation)
-
-    @property
-    def size(self) -> int:
-        return len(self.decay)
-
-    @property
-    def flaw(self) -> str:
-        """What makes the network invalid, as training may leave it, or ""."""
-        if not all(
-            np.isfinite(x).all() for x in (self.weights, self.delays, self.decay, self.bias)
-        ):
-            return "a weight, delay, decay or bias is not finite"
-        return "a delay or decay is negative" * bool(min(self.delays.min(), self.decay.min()) < 0)
+class Equations(DelayedForm):
+    """The equations at rest. It is a `BoxEquations`, for branch and prune."""
 
     @functools.cached_property
     def obstacle(self) -> str:
         """Why nothing can be proved, or ""."""
         return self.flaw or self.activations.missing_facts("slope_range", "value_range")
 
+    @property
+    def batch_size(self) -> int:
+        """How many boxes or points to treat at once."""
+        return max(_BATCH_ENTRIES // (self.size + 6) ** 2, 4)
+
     @functools.cached_property
-    def total(self) -> Interval:
-        """W."""
-        return Interval.of(self.weights).sum(0)
+    def weight_range(self) -> Interval:
+        return Interval.relative(self.weights, self.rounding)
 
-    def values(self, x: Points) -> Points:
-        """f(x) in floating point."""
-        if self.activations.is_built_in:
-            return self.activations.values(Interval.of(x)).centre
-        return self._differentiate(x)[0]
+    @functools.cached_property
+    def total_range(self) -> Interval:
+        return self.weight_range.sum(0)
 
-    def slopes(self, x: Points) -> Points:
-        """f'(x) in floating point. A built-in kink gives its greater slope."""
-        if self.activations.is_built_in:
-            slopes = self.activations.slopes(Interval.of(x))
-            return np.where(slopes.high == 1, 1, slopes.centre * (slopes.low > 0))
-        return self._differentiate(x)[1]
+    @functools.cached_property
+    def decay_range(self) -> Interval:
+        return Interval.relative(self.decay, self.rounding)
 
-    def has_kink(self, x: Points) -> Bool[np.ndarray, "*batch"]:
-        """Whether the slope of an activation that some neuron reads jumps at x."""
-        step = 1e-10 * (1 + abs(x))
-        left, right = self.slopes(np.stack([x - step, x + step]))
-        jumps = abs(right - left) > 1e-3 * (abs(left) + abs(right)) + 1e-12
-        return (jumps & self.weights.any((0, 1))).any(-1)
+    @functools.cached_property
+    def bias_range(self) -> Interval:
+        return Interval.relative(self.bias, self.rounding)
 
     def residual(self, x: Points) -> Points:
-        return self.decay * x - self.values(x) @ self.total.centre.T - self.bias
+        """`decay * x - W f(x) - bias`, in floating point."""
+        return self.decay * x - self.values(x) @ self.total.T - self.bias
 
     def jacobian(self, slopes: Points) -> Float[np.ndarray, "*batch n n"]:
-        return np.diag(self.decay) - self.total.centre * slopes[..., None, :]
+        """The residual's Jacobian where the activations have these slopes."""
+        return np.diag(self.decay) - self.total * slopes[..., None, :]
 
     def drive(self, boxes: Interval) -> Interval:
         """Enclose `W f(x) + bias`."""
-        return self.activations.values(boxes) @ self.total.mT + self.bias
+        return self.activations.values(boxes) @ self.total_range.mT + self.bias_range
 
     def image(self, boxes: Interval) -> Interval:
         """Enclose the point that the state is drawn to, whenever all its past lies in a box."""
+        # Links between one pair read different times, so they must not cancel as in `drive`.
         layers = len(self.weights)
         values = self.activations.values(boxes).rearranged(lambda end: np.tile(end, layers))
-        return (values @ np.hstack(list(self.weights)).T + self.bias) / self.decay
+        return (values @ self._side_by_side.mT + self.bias_range) / self.decay_range
 
-    def gains(self, lipschitz: Points, rate: Any = 0.0) -> Float[np.ndarray, "*batch n n"]:
+    @functools.cached_property
+    def _side_by_side(self) -> Interval:
+        return self.weight_range.rearranged(lambda end: np.hstack(list(end)))
+
+    def delayed_sizes(self, rate: np.ndarray) -> Float[np.ndarray, "... n n"]:
+        """Bound `|w| exp(rate * delay)`, summed over the layers. `rate` is (..., 1 or n)."""
+        exponents = above(rate[..., None, :, None] * self.delays * (1 + self.rounding), 3)
+        sizes = self.weight_range.magnitude * Interval.of(exponents).exp().high
+        return above(sizes.sum(-3), len(self.weights) + 1)
+
+    def gains(
+        self, lipschitz: Points, rate: float | np.ndarray = 0.0
+    ) -> Float[np.ndarray, "*batch n n"]:
         """Bound `|w| exp(rate * delay) L / (decay - rate)` from above, summed over the layers.
 
         If these pass the M-matrix test, differences die out at that rate.
         """
         rate = np.asarray(rate)[..., None]
-        growth = Interval.of(above(rate[..., None, None] * self.delays, 1)).exp().high
-        room = down(self.decay - rate)[..., None]
-        gains = above((abs(self.weights) * growth).sum(-3), len(self.weights) + 1)
-        gains = above(above(gains * lipschitz[..., None, :], 1) / np.where(room > 0, room, 0), 1)
+        room = down(self.decay_range.low - rate)[..., None]
+        gains = above(self.delayed_sizes(rate) * lipschitz[..., None, :], 1)
+        gains = above(gains / np.where(room > 0, room, 0), 1)
         return np.where(self.weights.any(0) | ~(room > 0), gains, 0)
 
-    def krawczyk(self, centre: Points, radius: Points) -> tuple[Interval, Bool[np.ndarray, " K"]]:
-        """Krawczyk's test on the boxes `centre ± radius`, with each f enclosed between two lines.
+    def narrow(self, boxes: Interval) -> Interval:
+        """Intersect each box with the range of `(W f(x) + bias) / decay`. Drop the empty ones."""
+        for _ in range(_NARROWING_ROUNDS):
+            drive = self.drive(boxes)
+            drifts = drive.apart_from(Interval.of(0)) & (self.decay == 0)
+            boxes = boxes & drive / self.decay_range
+            boxes = boxes[~(drifts | (boxes.low > boxes.high)).any(-1)]
+        return boxes
 
-        It encloses the range of Newton's map `x - inverse @ (decay x - W f(x) - bias)`.
+    def krawczyk(self, centre: Points, radius: Points) -> tuple[Interval, Bool[np.ndarray, " K"]]:
+        """Enclose Newton's map `x - inverse @ (decay x - W f(x) - bias)` on `centre ± radius`.
 
         Returns:
             Boxes that hold all their equilibria, and where there is proved to be exactly one.
         """
-        W, size, rounding = self.total, self.size, (self.size + 6) * EPSILON
+        W, decay, size = self.total_range, self.decay_range, self.size
+        roundoff = (size + 6) * EPSILON  # of an inner product
         chord, intercept, stray = _between_lines(self.activations, centre, radius)
         inverse = approximate_inverse(self.jacobian(chord))
-        residual = Interval.of(centre) * self.decay - (intercept.centre @ W.mT + self.bias)
-        mixed = inverse @ W.centre
+        residual = decay * centre - (intercept.centre @ W.mT + self.bias_range)
+        mixed = inverse @ self.total
         leftover = abs(mixed * chord[..., None, :] - inverse * self.decay + np.eye(size))
-        inexact = (W.radius + rounding * W.magnitude).T
+        weight_error = (W.distance_from(self.total) + roundoff * W.magnitude).T
+        decay_error = decay.distance_from(self.decay) + roundoff * self.decay
 
-        def spread(off_line: Points, off_balance: Any) -> Points:
-            """How far the map moves, given bounds on f's and the equations' departures."""
-            lost = (abs(chord) * radius + off_line) @ inexact + rounding * self.decay * radius
+        def spread(off_line: Points, off_balance: Points | float) -> Points:
+            """How far the map moves, given how far f leaves its line and the residual its value."""
+            lost = (abs(chord) * radius + off_line) @ weight_error + decay_error * radius
             terms = (leftover, radius), (abs(mixed), off_line), (abs(inverse), lost + off_balance)
             total = sum(_apply(matrix, above(vector, size + 8)) for matrix, vector in terms)
-            return above(total + rounding * radius, size + 5)
+            return above(total + roundoff * radius, size + 5)
 
         offset = Interval.around(
             -_apply(inverse, residual.centre),
-            spread(intercept.radius, residual.radius + rounding * abs(residual.centre)),
+            spread(intercept.radius, residual.radius + roundoff * abs(residual.centre)),
         )
-        contracts = spread(stray * radius, 0) < radius
+        contracts = spread(stray * radius, 0.0) < radius
         return offset + centre, np.all((offset.magnitude < radius) & contracts, axis=-1)
 
-    def bounding_box(self) -> Interval:
-        """A box that holds every equilibrium. It is infinite if none is found."""
-        values, slopes = self.activations.value_bounds, self.activations.slope_bounds
-        box = (
-            Interval.everything(self.size) & self.drive(Interval.everything(self.size)) / self.decay
-        )
-        if not np.isfinite(box.magnitude).all():
-            linear = np.where(values.magnitude < np.inf, 0, slopes.centre)
-            box = box & self._bound_around(linear) & self._bound_around(0 * linear)
-            box = box & self._bound_excitation()
-        return box
+    def least_radius(self, boxes: Interval) -> Points:
+        """The radius below which a side is not worth cutting."""
+        share = max(_SHORTEST_SIDE, self.rounding / 8)
+        return share * boxes.magnitude + _SHORTEST_SIDE * self._finest_detail
 
-    def _bound_around(self, linear: Points) -> Interval:
-        """Solve for the part `linear * x` of f, and bound the rest by `stray * |x| + rest`."""
-        values, slopes = self.activations.value_bounds, self.activations.slope_bounds
-        bounded = values.magnitude < np.inf
-        stray = np.where(bounded, 0, slopes.distance_from(linear))
-        at_zero = self.activations.values(Interval.of(0 * self.decay))
-        rest = np.where(bounded, values.magnitude, at_zero.magnitude)
-        matrix = np.diag(self.decay) - self.total * linear
-        inverse = approximate_inverse(matrix.centre)
-        mixed = (inverse @ self.total).magnitude
-        gains = above((np.eye(self.size) - inverse @ matrix).magnitude + mixed * stray, 2)
-        forcing = product_above(mixed, rest) + (inverse @ Interval.of(self.bias)).magnitude
-        return Interval.around(0, _solution_bound(gains, above(forcing, 1)))
+    @functools.cached_property
+    def _finest_detail(self) -> Points:
+        """A tenth of the least distance over which a neuron's state or its activation matters."""
+        steepest = np.clip(self.activations.slope_bounds.magnitude, 1, 1e100)
+        return 0.1 * np.maximum(np.minimum(self.scale, 1 / steepest), 1e-100)
 
-    def _bound_excitation(self) -> Interval:
-        """Rising activations with a floor, such as relu, can run away only through excitation."""
-        floor, slopes = self.activations.value_bounds.low, self.activations.slope_bounds
-        if not np.all((floor > -np.inf) & (slopes.low >= 0) & (self.decay > 0)):
-            return Interval.everything(self.size)
-        excitation = np.maximum((self.total / self.decay[:, None]).high, 0)
-        at_rest = self.drive(Interval(np.full(self.size, -np.inf), 0 * floor)) / self.decay
-        ceiling = _solution_bound(above(excitation * slopes.high, 1), np.maximum(at_rest.high, 0))
-        return self.drive(Interval(np.full(self.size, -np.inf), ceiling)) / self.decay
+    def blur(self, boxes: Interval) -> Points:
+        """How far rounded numbers can move an equilibrium: most near a fold, by their root."""
+        return np.sqrt(self.rounding) * (self.scale + boxes.magnitude)
 
-    def _differentiate(self, x: Points) -> tuple[Points, Points]:
-        # Powers of two keep the number of shapes, and so of compilations, small.
-        rows = x.reshape(-1, self.size)
-        padded = np.resize(rows, (1 << max(len(rows) - 1, 0).bit_length(), self.size))
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
-            pair = _value_and_slope(self.activations, padded)
-        value, slope = (np.asarray(part)[: len(rows)].reshape(x.shape) for part in pair)
-        return value, slope
+    @functools.cached_property
+    def _influence(self) -> tuple[Points, Points]:
+        """How much the equations move with each neuron's value, and with its state itself."""
+        # Each equation is measured on its own scale, but those of like size on a common one.
+        sizes = np.clip(self.scale / self.time_constants, 1e-300, 1e300)
+        units = sizes.max() * 1e3 ** np.round(np.log10(sizes / sizes.max() + TINY) / 3)
+        influence = (abs(self.total) / units[:, None]).sum(0)
+        without_decay = _LENGTH_WEIGHT / self.scale
+        return influence, _LENGTH_WEIGHT * (self.decay / units + without_decay)
 
+    def halve(self, boxes: Interval, allowed: Bool[np.ndarray, "K n"]) -> Interval:
+        """Cut each box along the neuron whose uncertain value moves the equations most."""
+        influence, own = self._influence
 
-@functools.partial(jax.jit, static_argnums=0)
-def _value_and_slope(activations: Activations, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jax.jvp(lambda x: activations(x, axis=-1), (x,), (jnp.ones_like(x),))
+        def effect(neurons: np.ndarray | slice, values: Interval, sides: Interval) -> np.ndarray:
+            spread = np.fmin(values.high - values.low, 1e300)
+            return influence[neurons] * spread + own[neurons] * (sides.high - sides.low)
+
+        scores = effect(slice(None), self.activations.values(boxes), boxes)
+        neurons = np.where(allowed, scores, -1).argmax(-1)
+        chosen = np.arange(len(boxes)), neurons
+        activations, side = self.activations.select(neurons), boxes[chosen]
+        low, high = side.low, side.high
+        for _ in range(_CUT_BISECTIONS):
+            cut = (1 - _OFF_CENTRE) * low + _OFF_CENTRE * high
+            halves = Interval(np.stack([side.low, cut]), np.stack([cut, side.high]))
+            left, right = effect(neurons, activations.values(halves), halves)
+            low, high = np.where(left < right, cut, low), np.where(left < right, high, cut)
+        lower, upper = boxes.copy(), boxes.copy()
+        lower.high[chosen] = upper.low[chosen] = np.clip(low / 2 + high / 2, side.low, side.high)
+        return Interval.concatenate([lower, upper])
 
 
 def _between_lines(
@@ -211,11 +211,3 @@ def _between_lines(
 
 def _apply(matrices: np.ndarray, vectors: Points) -> Points:
     return (matrices @ vectors[..., None])[..., 0]
-
-
-def _solution_bound(gains: np.ndarray, forcing: Points) -> Points:
-    """Bound any nonnegative x with `x <= gains @ x + forcing`."""
-    holds, weights = m_matrix_test(gains)
-    if not holds:
-        return np.full(len(forcing), np.inf)
-    return above((forcing / weights).max() / down(1 - growth_bound(gains, weights)) * weights, 3)

@@ -1,20 +1,26 @@
 """Every equilibrium of a delayed network, with enclosures and stability verdicts."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
-from ...batching.host import as_host_box, for_each_member
+from ...batching.host import (
+    HostArrayLike,
+    IfBatched,
+    as_host_box,
+    for_each_member,
+    report_progress,
+)
 from ...core.checks import as_count
-from ...core.progress import progress as progress_bar
 from ...intervals.arithmetic import Interval
 from ...models.delayed import AbstractDelayedNetwork, require_delayed
 from .equations import Equations
-from .search import batch_size, default_budget, take_census
-from .stability import M_MATRIX, UNDECIDED, judge
+from .search import default_budget, find_equilibria
+from .stability import M_MATRIX, UNDECIDED, decide_stability
 
+_COLUMNS_SHOWN = 8
 _ROWS_SHOWN = 20
 
 
@@ -34,6 +40,12 @@ class Equilibria:
         complete: True if it is proved that there are no others.
         boxes_examined: The work that the search took.
         reason: Why the list is not proved complete.
+
+    Example:
+        ```python
+        found = je.equilibria(je.DelayedNetwork.from_weights([[2.0]], 1.0))
+        assert found.proved.all() and found.stable.tolist() == [True, False, True]
+        ```
     """
 
     points: Float[np.ndarray, "K n"]
@@ -52,14 +64,18 @@ class Equilibria:
 
     @property
     def stable_for_all_delays(self) -> Bool[np.ndarray, " K"]:
+        """Which points are proved exponentially stable, whatever the delays."""
         return self.evidence == M_MATRIX
 
     def verdict(self, index: int) -> str:
         """What is known of one equilibrium, in words."""
-        words = "stable" if self.stable[index] else "unstable"
-        words = UNDECIDED if self.evidence[index] == UNDECIDED else words
-        words += " for all delays" * bool(self.stable_for_all_delays[index])
-        return words + ", not proved" * (not self.proved[index])
+        if self.stable_for_all_delays[index]:
+            words = "stable for all delays"
+        elif self.evidence[index] == UNDECIDED:
+            words = UNDECIDED
+        else:
+            words = "stable" if self.stable[index] else "unstable"
+        return words if self.proved[index] else f"{words}, not proved"
 
     def __len__(self) -> int:
         return len(self.points)
@@ -69,19 +85,21 @@ class Equilibria:
         scope = "proved to be all" if self.complete else f"not proved to be all: {self.reason}"
         lines = [f"{len(self)} {noun}, {self.stable.sum()} stable ({scope})"]
         for index, point in enumerate(self.points[:_ROWS_SHOWN]):
-            place = " ".join(f"{x:9.5f}" for x in point[:8]) + " ..." * (len(point) > 8)
-            lines.append(f"  {place}   {self.verdict(index)}")
-        more = [f"  and {len(self) - _ROWS_SHOWN} more"] * (len(self) > _ROWS_SHOWN)
-        return "\n".join(lines + more)
+            place = " ".join(f"{x:z9.5f}" for x in point[:_COLUMNS_SHOWN])
+            more = " ..." if len(point) > _COLUMNS_SHOWN else ""
+            lines.append(f"  {place}{more}   {self.verdict(index)}")
+        if len(self) > _ROWS_SHOWN:
+            lines.append(f"  and {len(self) - _ROWS_SHOWN} more")
+        return "\n".join(lines)
 
 
 def equilibria(
     network: AbstractDelayedNetwork,
     *,
-    region: tuple[Any, Any] | None = None,
+    region: Sequence[HostArrayLike] | None = None,
     max_boxes: int | None = None,
     progress: bool | None = None,
-) -> Equilibria:
+) -> Equilibria | IfBatched:
     """List the equilibria of a delayed network, and prove that the list is complete if possible.
 
     The search splits boxes until each is proved to hold one equilibrium or none. If it runs out of
@@ -94,7 +112,13 @@ def equilibria(
         progress: Whether to show a bar. By default a long search shows one on a terminal.
 
     Returns:
-        The equilibria. A batch of networks gives `Members`: index it for each network's.
+        The equilibria. A batch of networks gives a `PerMember` of them.
+
+    Example:
+        ```python
+        found = je.equilibria(je.DelayedNetwork.from_weights([[2.0]], 1.0))
+        assert found.complete and np.allclose(found.points, 2 * np.tanh(found.points))
+        ```
     """
     require_delayed(network)
     size = network.size
@@ -102,31 +126,24 @@ def equilibria(
     if region is not None and not (isinstance(region, tuple | list) and len(region) == 2):
         raise ValueError(f"region is {region!r}, but (low, high) was expected")
     ends = None if region is None else as_host_box("region", *region, size=size)
-    show = False if network.batch_shape else progress
 
-    def member(network: AbstractDelayedNetwork, region: Any) -> Equilibria:
+    def member(network: AbstractDelayedNetwork, region: tuple | None) -> Equilibria:
         equations = Equations.of(network)
         if equations.flaw:
             raise ValueError(f"network is invalid: {equations.flaw}")
-        return _list(equations, None if region is None else Interval(*region), budget, show)
+        return _list(equations, None if region is None else Interval(*region), budget)
 
-    return for_each_member("equilibria", member, network=(network, None), region=(ends, 1))
+    return for_each_member(
+        "equilibria", member, show=progress, network=(network, None), region=(ends, 1)
+    )
 
 
-def _list(
-    equations: Equations, region: Interval | None, budget: int, show: bool | None
-) -> Equilibria:
-    enclosures, unproved, examined, reason = take_census(equations, region, budget, show)
-    points = np.concatenate([enclosures.centre, unproved])
-    order = np.lexsort(points.round(9).T[::-1])
-    points = points[order]
-    boxes = Interval.concatenate([enclosures, Interval.everything(*unproved.shape)])[order]
-
-    verdicts, most = [], batch_size(equations.size)
-    with progress_bar("stability", len(points), show) as advance:
-        for start in range(0, max(len(points), 1), most):
-            part = slice(start, start + most)
-            verdicts.append(judge(equations, points[part], boxes[part]))
-            advance(len(points[part]))
+def _list(equations: Equations, region: Interval | None, budget: int) -> Equilibria:
+    points, boxes, examined, reason = find_equilibria(equations, region, budget)
+    verdicts = []
+    for start in range(0, max(len(points), 1), equations.batch_size):
+        report_progress(f"stability of equilibrium {start} of {len(points)}")
+        part = slice(start, start + equations.batch_size)
+        verdicts.append(decide_stability(equations, points[part], boxes[part]))
     stable, evidence = map(np.concatenate, zip(*verdicts, strict=True))
     return Equilibria(points, boxes.low, boxes.high, stable, evidence, not reason, examined, reason)

@@ -1,4 +1,10 @@
-"""What holds for a discrete network under every input."""
+"""What holds for a discrete network under every input.
+
+The recurrent cores form a cascade, which contracts if each core does. Banach's theorem then gives
+one orbit that attracts every run. A core contracts if the spectral radius of its comparison matrix
+is below 1, or if it passes the test of `weighted_norm.py`. If its state only stays bounded,
+Brouwer's theorem still gives an orbit.
+"""
 
 import dataclasses
 import math
@@ -6,9 +12,10 @@ import math
 import numpy as np
 import scipy.linalg
 
+from ...batching.host import report_progress
 from ...intervals.arithmetic import Interval, above, length_above, product_above
 from ...intervals.matrix_bounds import growth_bound, m_matrix_test, spectral_radius_bound
-from ...models.elman import AbstractElman, OHFElman
+from ...models.offers import offers
 from ..papers.elman import (
     hidden_conditions,
     loop_conditions,
@@ -33,6 +40,12 @@ class LoopBounds:
         comparison_factor: From that matrix's spectral radius, as in A5.
         signed_factor: From a weighted 2-norm, which sees the signs of the weights.
         bounded: Whether its state is proved to stay bounded, however the activations saturate.
+
+    Example:
+        ```python
+        (loop,) = je.certify(je.Elman.from_weights([[-1.2]], [[1.0]], alpha=0.5)).loops
+        assert loop.signed_factor < 1 < loop.comparison_factor
+        ```
     """
 
     layers: str
@@ -43,6 +56,7 @@ class LoopBounds:
 
     @property
     def contraction(self) -> float:
+        """The least of the three factors."""
         return min(self.one_norm_factor, self.comparison_factor, self.signed_factor)
 
 
@@ -65,6 +79,13 @@ class Certificate:
         transients: Rows `(c, rate)`. After k steps the Euclidean distance between two runs is at
             most `c * rate ** k` times what it was. `transient_steps` reads them.
         reason: Why a claim is not proved.
+
+    Example:
+        ```python
+        proof = je.certify(je.Elman.from_weights([[0.5]], [[1.0]]))
+        assert proof.unique and 0.5 <= proof.contraction < 0.501
+        assert proof.transient_steps(1e-3) == 10
+        ```
     """
 
     model: str
@@ -91,7 +112,8 @@ class Certificate:
             return math.inf
         overshoot, rate = (Interval.of(column).log() for column in self.transients.T)
         fall = overshoot + Interval.of(start).log() - Interval.of(min(size, 1e308)).log()
-        return max(math.ceil((fall / -rate).high.min()), 0)
+        steps = np.fmin.reduce((fall / -rate).high, initial=np.inf)
+        return max(math.ceil(steps), 0) if steps < math.inf else math.inf
 
     def __repr__(self) -> str:
         any_period = self.unique or self.period is None
@@ -100,13 +122,12 @@ class Certificate:
             claim = f"every {inputs} has one orbit, which attracts every run"
         else:
             claim = f"every {inputs} has an orbit" if self.exists else "no orbit is proved"
-        claims = {
-            "exists": verdict(self.exists),
-            "unique": verdict(self.unique),
-            "contraction": f"{at_most(self.contraction)} per step" * (self.contraction < np.inf),
-            "transient": f"falls 1e6-fold within {self.transient_steps(1e-6)} steps" * self.unique,
-            "reason": self.reason,
-        }
+        claims = {"exists": verdict(self.exists), "unique": verdict(self.unique)}
+        if self.contraction < np.inf:
+            claims["contraction"] = f"{at_most(self.contraction)} per step"
+        if self.unique:
+            claims["transient"] = f"falls 1e6-fold within {self.transient_steps(1e-6)} steps"
+        claims["reason"] = self.reason
         loops = {
             f"loop {loop.layers}": f"{at_most(loop.comparison_factor)} by the comparison matrix, "
             f"{at_most(loop.signed_factor)} by a weighted 2-norm"
@@ -114,17 +135,18 @@ class Certificate:
             if loop.contraction < np.inf
         }
         applying = ", ".join(map(str, self.theorems)) or "none"
-        paper = {"the paper's theorems that apply:": applying * ("A1" in self.conditions)}
+        paper = {"the paper's theorems that apply:": applying} if "A1" in self.conditions else {}
         return report(f"{self.model}: {claim}", claims, loops, self.conditions, paper)
 
 
 def certify_discrete(network: Provable, period: int | None) -> Certificate:
+    """The certificate of one network, with no batch axes."""
     form = host_form(network)
     cores, obstacle = form.cores, form.obstacle("slope_range")
     lipschitz = form.activations.slope_bounds.magnitude
     if not (obstacle or np.isfinite(lipschitz).all()):
         obstacle = "an activation has an unbounded slope"
-    metrics = [prove_metric(core.feedback, core.activations.slope_bounds) for core in cores]
+    metrics = [prove_metric(core.ranges, core.activations.slope_bounds) for core in cores]
     loops = tuple(map(_loop_bounds, cores, metrics))
     conditions = _conditions(network, cores, loops, period)
 
@@ -132,11 +154,12 @@ def certify_discrete(network: Provable, period: int | None) -> Certificate:
     solvable = [loop.bounded or loop.contraction < 1 for loop in loops]
     if "A11" in conditions and conditions["A11"].holds:
         solvable[-1] = True
-    leak = np.diag(form.feedback.F)[form.outside_cores].max(initial=0)
+    leak = np.diag(form.ranges.F.high)[form.outside_cores].max(initial=0)
     floor = np.inf if obstacle else float(leak)
     factor = max([floor, *(loop.contraction for loop in loops)])
     exists, unique = not obstacle and all(solvable), factor < 1
-    comparison = None if obstacle else form.feedback.proved_comparison(lipschitz)
+    magnitudes = form.feedback.magnitudes(form.rounding)
+    comparison = None if obstacle else magnitudes.proved_comparison(lipschitz)
     return Certificate(
         model=type(network).__name__,
         period=period,
@@ -155,12 +178,14 @@ def certify_discrete(network: Provable, period: int | None) -> Certificate:
 
 def _loop_bounds(core: Core, metric: Metric) -> LoopBounds:
     lipschitz = core.activations.slope_bounds.magnitude
-    matrix = core.feedback.proved_comparison(lipschitz)
+    report_progress("the comparison matrix")
+    magnitudes = core.magnitudes
+    matrix = magnitudes.proved_comparison(lipschitz)
     if not (np.isfinite(lipschitz).all() and np.isfinite(matrix).all()):
         return LoopBounds(core.name)
     # Bounded neurons only add a constant. If the rest contracts, Brouwer's theorem has its box.
     unbounded = np.where(core.activations.value_bounds.magnitude < np.inf, 0, lipschitz)
-    remainder = core.feedback._replace(G=core.feedback.G * (unbounded != 0))
+    remainder = magnitudes._replace(G=magnitudes.G * (unbounded != 0))
     leaks_only = not remainder.G.any()
     return LoopBounds(
         core.name,
@@ -174,11 +199,12 @@ def _loop_bounds(core: Core, metric: Metric) -> LoopBounds:
 def _conditions(
     network: Provable, cores: list[Core], loops: tuple[LoopBounds, ...], period: int | None
 ) -> dict[str, Condition]:
-    if not isinstance(network, AbstractElman):
+    layers = network.paper_layers if offers(network, "paper_layers") else ()  # pyright: ignore[reportAttributeAccessIssue]
+    if not layers:
         found = loop_conditions(cores, "each activation on a loop", "the loops' gain matrix")
         return dict(zip(("A2", "A4", "A5"), found, strict=True))
     conditions = hidden_conditions(cores[0])
-    if isinstance(network, OHFElman):
+    if "output" in layers:
         conditions |= output_conditions(cores[1], period, loops[1].contraction < 1)
     return conditions
 
@@ -193,6 +219,7 @@ def _transients(
     """Rows `(c, rate)`, from a comparison matrix in which a signed core is one entry: its norm."""
     if comparison is None or not factor < 1:
         return np.zeros((0, 2))
+    # `gather` bounds each new entry by the sizes of the state's, and `scatter` does the reverse.
     coupling, alone = comparison.copy(), np.ones(len(comparison), bool)
     gathers, scatters, own_factors = [], [], []
     for core, loop, metric in zip(cores, loops, metrics, strict=True):
@@ -211,6 +238,7 @@ def _transients(
 
     rows = []
     for share in _RATE_SHARES:
+        report_progress("bounding the transient")
         weights = m_matrix_test(gains / (factor + share * (1 - factor)))[1]
         start = (length_above(gather) / weights).max()
         overshoot = above(length_above(product_above(scatter, weights)) * start, 2)

@@ -3,25 +3,42 @@
 Let Φ(x) = (W f(x) + bias) / decay. If Φ maps a box into itself, histories in the box stay there
 for all delays, the box holds an equilibrium, and in the end they lie in Φ of the box. If after
 such shrinking `|W| L / decay` passes the M-matrix test, they all converge to that equilibrium.
+The rate is the greatest r for which `|W| L exp(r delay) / (decay - r)` still passes, as in
+Halanay's inequality.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float
+from jaxtyping import Float
 
-from ...batching.host import as_host_array, as_host_box, for_each_member
+from ...batching.host import (
+    HostArrayLike,
+    IfBatched,
+    as_host_array,
+    as_host_box,
+    for_each_member,
+    report_progress,
+)
 from ...core.checks import as_count
-from ...dynamics.equilibria.equations import Equations, Points
+from ...dynamics.delayed_form import Points
+from ...dynamics.equilibria.equations import Equations
 from ...dynamics.equilibria.stability import lipschitz_near, stable_for_all_delays
-from ...intervals.arithmetic import Interval
+from ...intervals.arithmetic import Flags, Floats, Index, Interval
 from ...intervals.matrix_bounds import m_matrix_test, spectral_radius_bound
 from ...models.delayed import AbstractDelayedNetwork, require_delayed
 from ..report import at_least, at_most, report, verdict
 
-SHRINKS = 500
-_RATE_BISECTIONS = 30
+# A box is replaced by its image at most this often, and only while a side shrinks to this share.
+SHRINKS, _STILL_SHRINKING = 500, 0.999
+# Rates get nine digits. Beyond the limit, only a delay of over 1e20 decay times would gain more.
+_RATE_BISECTIONS, _MOST_EXTRA_BISECTIONS = 30, 70
+# The radius of a box around a point lies between these powers of ten of each neuron's size. The
+# bisection between them leans to large boxes, which are the useful ones.
+_LEAST_EXPONENT, _GREATEST_EXPONENT, _SIZE_BISECTIONS, _LEAN = -9.0, 1.0, 8, 0.65
+# A box is enlarged to hold its image, plus this share of it, at most so many times.
+_CLOSING_MARGIN, _CLOSING_ROUNDS = 0.01, 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -39,14 +56,21 @@ class BoxCertificate:
         limit_low: With `limit_high`, the shrunken box, which holds the box's equilibria.
         limit_high: See `limit_low`.
         reason: Why nothing could be proved, if the network itself is the cause.
+
+    Example:
+        ```python
+        net = je.DelayedNetwork.from_weights([[2.0]], 1.0)
+        boxes = je.certify_box(net, around=[[-2.0], [0.0], [2.0]])
+        assert boxes.stable.tolist() == [True, False, True] and boxes[0].decay_rate > 0
+        ```
     """
 
     low: Float[np.ndarray, "*boxes n"]
     high: Float[np.ndarray, "*boxes n"]
-    invariant: Bool[np.ndarray, "*boxes"]
-    stable: Bool[np.ndarray, "*boxes"]
-    decay_rate: Float[np.ndarray, "*boxes"]
-    spectral_radius: Float[np.ndarray, "*boxes"]
+    invariant: Flags
+    stable: Flags
+    decay_rate: Floats
+    spectral_radius: Floats
     limit_low: Float[np.ndarray, "*boxes n"]
     limit_high: Float[np.ndarray, "*boxes n"]
     reason: str = ""
@@ -58,9 +82,10 @@ class BoxCertificate:
 
     @property
     def arrays(self) -> list[np.ndarray]:
+        """Every field but `reason`."""
         return [getattr(self, field.name) for field in dataclasses.fields(self)[:-1]]
 
-    def __getitem__(self, index: Any) -> "BoxCertificate":
+    def __getitem__(self, index: Index) -> "BoxCertificate":
         return BoxCertificate(*(array[index] for array in self.arrays), reason=self.reason)
 
     def __repr__(self) -> str:
@@ -84,31 +109,40 @@ class BoxCertificate:
 
 def certify_box(
     network: AbstractDelayedNetwork,
-    low: Float[ArrayLike, "*boxes n"] | None = None,
-    high: Float[ArrayLike, "*boxes n"] | None = None,
+    low: HostArrayLike | None = None,
+    high: HostArrayLike | None = None,
     *,
-    around: Float[ArrayLike, "*boxes n"] | None = None,
+    around: HostArrayLike | None = None,
     shrinks: int = SHRINKS,
-) -> BoxCertificate:
+) -> BoxCertificate | IfBatched:
     """Prove that every history in a box converges to one equilibrium, whatever the delays.
 
     Args:
         network: A `DelayedNetwork` or a `MAM`. No pairing of neurons is needed.
-        low: The box's lower corner. Leading axes give several boxes.
+        low: The box's lower corner, a number or (..., n). Leading axes give several boxes.
         high: Its upper corner.
         around: In place of the corners, a point. The largest box found that holds it is certified.
         shrinks: The most times that the box is replaced by its image before the M-matrix test.
+
+    Returns:
+        One certificate for all the boxes. A batch of networks gives a `PerMember` of them.
+
+    Example:
+        ```python
+        box = je.certify_box(je.DelayedNetwork.from_weights([[2.0]], 1.0), 0.5, 3.0)
+        assert box.stable and np.allclose(box.points, 1.915008)
+        ```
     """
     require_delayed(network)
     shrinks = as_count("shrinks", shrinks, 0)
-    if (low is None, high is None) != (around is not None,) * 2:
-        raise TypeError("certify_box needs either both corners, low and high, or a point around")
-    if around is None:
+    if around is None and low is not None and high is not None:
         corners = as_host_box("the box", low, high, network.size)
-    else:
+    elif around is not None and low is None and high is None:
         corners = (as_host_array("around", around, (network.size,)),) * 2
+    else:
+        raise TypeError("certify_box needs either both corners, low and high, or a point around")
 
-    def member(network: AbstractDelayedNetwork, corners: Any) -> BoxCertificate:
+    def member(network: AbstractDelayedNetwork, corners: tuple) -> BoxCertificate:
         equations, shape = Equations.of(network), corners[0].shape[:-1]
         boxes = Interval(*(corner.reshape(-1, network.size) for corner in corners))
         if around is not None and not equations.obstacle:
@@ -121,12 +155,12 @@ def certify_box(
 
 def check_boxes(equations: Equations, boxes: Interval, shrinks: int = SHRINKS) -> BoxCertificate:
     """The test on boxes of shape (K, n)."""
-    reason = equations.obstacle or "a neuron has no decay" * (not equations.decay.all())
-    if reason:
+    if equations.obstacle or not equations.decay.all():
+        reason = equations.obstacle or "a neuron has no decay"
         no, zeros = np.zeros(len(boxes), bool), np.zeros(len(boxes))
         corners = boxes.low, boxes.high
         return BoxCertificate(*corners, no, no, zeros, zeros + np.inf, *corners, reason)
-    invariant, stable, limits = _judge(equations, boxes, shrinks)
+    invariant, stable, limits = _test_boxes(equations, boxes, shrinks)
     lipschitz = lipschitz_near(equations, limits)
     rates = np.zeros(len(boxes))
     rates[stable] = decay_rates(equations, lipschitz[stable])
@@ -136,20 +170,25 @@ def check_boxes(equations: Equations, boxes: Interval, shrinks: int = SHRINKS) -
     )
 
 
-def decay_rates(equations: Equations, lipschitz: Points) -> Float[np.ndarray, "*batch"]:
+def decay_rates(equations: Equations, lipschitz: Points) -> Floats:
     """The greatest rate at which these Lipschitz constants pass the M-matrix test."""
     return greatest_rate(
         lambda rate: m_matrix_test(equations.gains(lipschitz, rate))[0],
         np.full(lipschitz.shape[:-1], equations.decay.min()),
-        equations.delays.max(),
+        float(equations.delays.max()),
     )
 
 
-def greatest_rate(passes: Any, limit: np.ndarray, longest_delay: float) -> np.ndarray:
+def greatest_rate(
+    passes: Callable[[Floats], Flags], limit: np.ndarray, longest_delay: float
+) -> Floats:
     """Bisect for the greatest rate below `limit` that `passes`. Zero if none does."""
     low, high = np.zeros(limit.shape), limit
-    for _ in range(_RATE_BISECTIONS + int(np.log2(1 + limit.max(initial=0) * longest_delay))):
-        middle = (low + high) / 2
+    # With long delays the rate is about 1 / delay, which may be far below the limit.
+    extra = min(np.log2(1 + limit.max(initial=0) * longest_delay), _MOST_EXTRA_BISECTIONS)
+    for _ in range(_RATE_BISECTIONS + int(extra)):
+        report_progress("bounding the rate of decay")
+        middle = low / 2 + high / 2
         passed = passes(middle)
         low, high = np.where(passed, middle, low), np.where(passed, high, middle)
     return low
@@ -159,10 +198,12 @@ def shrink(equations: Equations, boxes: Interval, times: int = SHRINKS) -> Inter
     """Replace each box by its image, until that no longer helps."""
     boxes, active = boxes.copy(), np.arange(len(boxes))
     for _ in range(times):
+        report_progress("shrinking boxes")
         before = boxes[active]
         after = before & equations.image(before)
         boxes[active] = after
-        active = active[(after.high - after.low < 0.999 * (before.high - before.low)).any(-1)]
+        shrank = after.high - after.low < _STILL_SHRINKING * (before.high - before.low)
+        active = active[shrank.any(-1)]
         if not len(active):
             break
     return boxes
@@ -171,21 +212,22 @@ def shrink(equations: Equations, boxes: Interval, times: int = SHRINKS) -> Inter
 def grow_around(equations: Equations, points: Points, shrinks: int = SHRINKS) -> Interval:
     """For each point (K, n), the largest box found that holds it and passes the test."""
     centres = _settle(equations, points)
-    holds, shape = m_matrix_test(equations.gains(lipschitz_near(equations, Interval.of(centres))))
-    # Near an equilibrium that passes the M-matrix test, a box of this shape maps into itself.
-    shape = np.where(holds[:, None], shape / shape.max(-1, keepdims=True), 1)
-    shape = shape * (1 + abs(centres).max(-1, keepdims=True))
+    # Near an equilibrium that passes the M-matrix test, a box shaped like the test's weights maps
+    # into itself. They are found with each neuron measured on its own scale.
+    gains, scale = equations.gains(lipschitz_near(equations, Interval.of(centres))), equations.scale
+    holds, weights = m_matrix_test(gains * (scale / scale[:, None]))
+    shape = scale * np.where(holds[:, None], weights / weights.max(-1, keepdims=True), 1)
 
     def attempt(exponents: np.ndarray) -> tuple[Interval, np.ndarray]:
         start = Interval.around(centres, 10 ** exponents[:, None] * shape) | Interval.of(points)
         boxes = _close(equations, start)
-        passed = _judge(equations, boxes, shrinks)[1]
+        passed = _test_boxes(equations, boxes, shrinks)[1]
         return Interval.where(passed[:, None], boxes, start), passed
 
-    low, high = np.full(len(points), -9.0), np.full(len(points), 1.0)
+    low, high = np.full(len(points), _LEAST_EXPONENT), np.full(len(points), _GREATEST_EXPONENT)
     best, _ = attempt(low)
-    for _ in range(8):
-        middle = 0.35 * low + 0.65 * high
+    for _ in range(_SIZE_BISECTIONS):
+        middle = (1 - _LEAN) * low + _LEAN * high
         boxes, passed = attempt(middle)
         best = Interval.where(passed[:, None], boxes, best)
         low, high = np.where(passed, middle, low), np.where(passed, high, middle)
@@ -198,25 +240,29 @@ def _settle(equations: Equations, points: Points) -> Points:
     for _ in range(SHRINKS):
         step = equations.residual(x) / equations.decay
         x = x - step
-        if not np.any(abs(step) > 1e-12 * (1 + abs(x))):
+        if not np.any(abs(step) > 1e-12 * equations.scale):
             break
     return np.where(np.isfinite(x).all(-1, keepdims=True), x, points)
 
 
 def _close(equations: Equations, boxes: Interval) -> Interval:
     """Enlarge each box until it holds its image, if a few rounds do it."""
-    for _ in range(20):
+    for _ in range(_CLOSING_ROUNDS):
         image = equations.image(boxes)
-        open_ = ~np.all(image.within(boxes), axis=-1, keepdims=True)
-        if not open_.any():
+        leaks = ~np.all(image.within(boxes), axis=-1, keepdims=True)
+        if not leaks.any():
             break
-        boxes = Interval.where(open_, boxes | image.widened(0.01 * image.radius), boxes)
+        boxes = Interval.where(leaks, boxes | image.widened(_CLOSING_MARGIN * image.radius), boxes)
     return boxes
 
 
-def _judge(equations: Equations, boxes: Interval, shrinks: int) -> tuple[Any, Any, Interval]:
+def _test_boxes(
+    equations: Equations, boxes: Interval, shrinks: int
+) -> tuple[Flags, Flags, Interval]:
+    """Which boxes are invariant, which are stable, and the boxes after shrinking."""
     continuous = equations.activations.slopes(boxes).magnitude < np.inf
-    invariant = np.all(equations.image(boxes).within(boxes) & continuous, axis=-1)
+    bounded = boxes.magnitude < np.inf  # Brouwer's theorem needs both
+    invariant = np.all(equations.image(boxes).within(boxes) & continuous & bounded, axis=-1)
     limits = boxes.copy()
     limits[invariant] = shrink(equations, boxes[invariant], shrinks)
     stable = invariant.copy()

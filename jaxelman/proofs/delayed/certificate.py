@@ -1,4 +1,8 @@
-"""How many equilibria a delayed network has, and which of them attract for all delays."""
+"""How many equilibria a delayed network has, and which of them attract for all delays.
+
+Each count is the best of several lower bounds: from a short search for equilibria, from the box
+test, from Brouwer's theorem, and for a MAM from the paper's theorems.
+"""
 
 import dataclasses
 
@@ -6,17 +10,19 @@ import numpy as np
 from jaxtyping import Float
 
 from ...dynamics.equilibria.equations import Equations
-from ...dynamics.equilibria.search import batch_size, default_budget, take_census
+from ...dynamics.equilibria.search import default_budget, find_equilibria
 from ...dynamics.equilibria.stability import stable_for_all_delays
 from ...intervals.arithmetic import Interval
-from ...models.delayed import MAM, AbstractDelayedNetwork
+from ...models.delayed import AbstractDelayedNetwork
+from ...models.offers import offers
 from ..papers.mam import PairedBounds, examine_mam
 from ..report import Condition, at_least, numbers, report, verdict
 from .boxes import BoxCertificate, check_boxes, grow_around, shrink
 
 # The search for equilibria gets this share of the budget that `equilibria` gives it.
 _BUDGET_SHARE = 0.05
-_MOST_BOXES = 1024
+# Each listed box costs some hundred M-matrix tests. Large networks get only a few batches of them.
+_MOST_BOXES, _MOST_BATCHES = 1024, 4
 _ROWS_SHOWN = 8
 
 
@@ -35,6 +41,12 @@ class DelayedCertificate:
         conditions: For a MAM, the paper's hypotheses H1 to H4.
         paper: For a MAM that meets H1, what the paper's method gives by itself.
         reason: Why the count is not proved complete.
+
+    Example:
+        ```python
+        proof = je.certify(je.DelayedNetwork.from_weights([[2.0]], 1.0))
+        assert (proof.equilibria, proof.stable_equilibria, proof.complete) == (3, 2, True)
+        ```
     """
 
     model: str
@@ -63,9 +75,10 @@ class DelayedCertificate:
             f"{self.model}: {'exactly' if self.complete else 'at least'} {self.equilibria} {noun}, "
             f"{self.stable_equilibria} proved stable for all delays"
         )
-        claims = {"one attracts everything": verdict(True) * self.unique, "reason": self.reason}
+        claims = {"one attracts everything": verdict(True)} if self.unique else {}
+        claims["reason"] = self.reason
         rows = [
-            f"({numbers(point[:6])}{', ...' * (len(point) > 6)}), at rate {at_least(rate)}"
+            f"({numbers(point, most=6)}), at rate {at_least(rate)}"
             for point, rate in zip(self.boxes.points, self.decay_rate[:_ROWS_SHOWN], strict=False)
         ]
         if self.stable_equilibria > len(rows):
@@ -76,34 +89,36 @@ class DelayedCertificate:
     def _paper_rows(self) -> dict[str, str]:
         if (paper := self.paper) is None:
             return {}
-        rate = f", at rate {at_least(paper.rate)}" * (paper.stable_equilibria > 0)
+        rate = f", at rate {at_least(paper.rate)}" if paper.stable_equilibria else ""
         return {
             "by the paper": f"{paper}{rate}",
-            "delta": numbers(paper.delta[:12]) + ", ..." * (len(paper.delta) > 12),
+            "delta": numbers(paper.delta, most=12),
         } | {f"pair {pair.neurons}": str(pair) for pair in paper.pairs[:_ROWS_SHOWN]}
 
 
 def certify_delayed(network: AbstractDelayedNetwork) -> DelayedCertificate:
+    """The certificate of one network, with no batch axes."""
     equations, model = Equations.of(network), type(network).__name__
     conditions, paper = {}, None
-    if isinstance(network, MAM):
-        conditions, paper = examine_mam(equations, network.fields)
+    if offers(network, "paper_fields"):
+        conditions, paper = examine_mam(equations, network.paper_fields)  # pyright: ignore[reportAttributeAccessIssue]
     if equations.obstacle:
         boxes = check_boxes(equations, Interval.everything(0, equations.size))
         return DelayedCertificate(model, 0, 0, False, False, boxes, conditions, None, boxes.reason)
 
     budget = int(_BUDGET_SHARE * default_budget(equations.size)) + 1
-    found, _, _, reason = take_census(equations, None, budget, None)
-    found = found[np.lexsort(found.centre.round(9).T[::-1])]
+    _, enclosures, _, reason = find_equilibria(equations, None, budget)
+    found = enclosures[np.isfinite(enclosures.magnitude).all(-1)]
     everywhere = shrink(equations, Interval.everything(1, equations.size))
     unique = bool(stable_for_all_delays(equations, everywhere)[0])
-    # Φ maps the whole space into a bounded box, so Brouwer's theorem applies.
-    bounded = np.isfinite([everywhere.magnitude[0], equations.activations.slope_bounds.magnitude])
+    # If Φ is continuous and maps the whole space into a bounded box, Brouwer's theorem applies.
+    continuous = np.isfinite(equations.activations.slope_bounds.magnitude).all()
+    exists = continuous and np.isfinite(everywhere.magnitude).all()
 
     stable = found[stable_for_all_delays(equations, found)]
     boxes, others = _attracting_boxes(equations, paper, stable)
     stable_count = max(len(boxes.stable) + others, unique, paper.stable_equilibria if paper else 0)
-    count = max(len(found), stable_count, bounded.all(), paper.equilibria if paper else 0)
+    count = max(len(found), stable_count, exists, paper.equilibria if paper else 0)
     reason = "" if unique else reason.replace("raise max_boxes", "equilibria() searches longer")
     return DelayedCertificate(
         model, int(count), int(stable_count), not reason, unique, boxes, conditions, paper, reason
@@ -118,7 +133,7 @@ def _attracting_boxes(
     Returns:
         The boxes that pass, each with its own equilibrium, and how many of `stable` are in none.
     """
-    most = min(_MOST_BOXES, 4 * batch_size(equations.size))
+    most = min(_MOST_BOXES, _MOST_BATCHES * equations.batch_size)
     boxes = check_boxes(equations, paper.outer_boxes(most) if paper else stable[:0])
     boxes = boxes[boxes.stable]
     stable = stable[_outside(stable, boxes)]

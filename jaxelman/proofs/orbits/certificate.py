@@ -1,13 +1,23 @@
-"""Prove that a true periodic orbit lies near a computed one."""
+"""Prove that a true periodic orbit lies near a computed one.
+
+Newton's method first refines the given states. An attracting orbit is then proved by following
+ellipsoids around it (`tube.py`). Any other is proved by a Newton-Kantorovich argument on the
+equations of the whole cycle (`cycle.py`).
+"""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
 
-from ...batching.host import as_host_array, for_each_member
+from ...batching.host import (
+    HostArrayLike,
+    IfBatched,
+    as_host_array,
+    for_each_member,
+    report_progress,
+)
 from ...core.checks import float_dtype
+from ...dynamics.orbits.orbit import Orbit
 from ...intervals.arithmetic import EPSILON, Interval, above, down, length_above
 from ..report import at_least, at_most, report, verdict
 from ..step_form import Provable, StepForm, host_form, require_provable
@@ -17,7 +27,9 @@ from .tube import Linearisation, Tube, growth_rate, prove_tube
 # Where each tried rate lies between the orbit's own and 1. A low one proves a low factor, and a
 # high one has well conditioned norms, which give large basins.
 _RATE_SHARES = (1.0, 0.5, 0.05)
-_NEWTON_STEPS = 12
+_NEWTON_STEPS = 12  # enough from a hint with one right digit
+# The balls tried for an orbit that does not attract, in units of the first Newton step's bound.
+_BALL_RADII = np.array([1.25, 2.5, 20])
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -36,6 +48,12 @@ class OrbitCertificate:
             the end. Infinite unless `attracting`.
         basin_contraction: Such a factor that holds from the start, in a weighted norm.
         reason: Why a claim is not proved.
+
+    Example:
+        ```python
+        proof = je.certify_orbit(je.Elman.from_weights([[2.0]], [[1.0]]), [[0.0]], [[0.0]])
+        assert proof.exists and not proof.attracting and proof.error_bound < 1e-9
+        ```
     """
 
     period: int
@@ -49,38 +67,43 @@ class OrbitCertificate:
 
     def __repr__(self) -> str:
         claim = "attracts" if self.attracting else "exists" if self.exists else "is not proved"
-        near = f", within {at_most(self.error_bound, 2)} of the given states"
-        basin = f", from within {at_least(self.basin_radius)} of the first state"
-        rows = {
-            "exists": verdict(self.exists) + near * self.exists,
-            "attracting": verdict(self.attracting) + basin * self.attracting,
-            "contraction": f"{at_most(self.contraction)} per step" * self.attracting,
-            "reason": self.reason,
-        }
+        rows = {"exists": verdict(self.exists), "attracting": verdict(self.attracting)}
+        if self.exists:
+            rows["exists"] += f", within {at_most(self.error_bound, 2)} of the given states"
+        if self.attracting:
+            rows["attracting"] += f", from within {at_least(self.basin_radius)} of the first state"
+            rows["contraction"] = f"{at_most(self.contraction)} per step"
+        rows["reason"] = self.reason
         return report(f"An orbit of period {self.period} {claim}", rows)
 
 
 def certify_orbit(
-    network: Provable, inputs: Float[ArrayLike, "*batch period r"], orbit: Any
-) -> OrbitCertificate:
+    network: Provable, inputs: HostArrayLike, orbit: Orbit | HostArrayLike
+) -> OrbitCertificate | IfBatched:
     """Prove that a true orbit lies near `orbit`, stable or not, and that it attracts if it does.
 
     The orbit is only a hint: a wrong one gets a true bound or "not proved".
 
     Args:
         network: An Elman, OHF Elman or layered network.
-        inputs: One period of the input.
+        inputs: One period of the input, (..., period, r).
         orbit: An `Orbit`, or its states (..., N, n). N may be a multiple of the input's period.
 
     Returns:
-        The certificate. A batch gives `Members`, whose attributes are arrays over the batch.
+        The certificate. A batch gives a `PerMember` of them.
+
+    Example:
+        ```python
+        proof = je.certify_orbit(je.Elman.from_weights([[2.0]], [[1.0]]), [[0.0]], [[0.96]])
+        assert proof.attracting and proof.error_bound < 0.003
+        ```
     """
     require_provable("certify_orbit", network)
     dtype = float_dtype(network, inputs)
-    inputs = network.as_inputs(inputs, dtype)  # as the network rounds them
-    inputs = as_host_array("inputs", inputs, ())
+    inputs = as_host_array("inputs", network.as_inputs(inputs, dtype), ())  # as a run rounds them
     size = len(network.rest_state)
-    states = as_host_array("orbit", getattr(orbit, "states", orbit), ("N", size), finite=False)
+    hint = orbit.states if isinstance(orbit, Orbit) else orbit
+    states = as_host_array("orbit", hint, ("N", size), finite=False)
     period = states.shape[-2]
     if period % inputs.shape[-2]:
         raise ValueError(
@@ -132,15 +155,19 @@ def _certify(form: StepForm, inputs: np.ndarray, hint: np.ndarray) -> OrbitCerti
     return OrbitCertificate(period, True, found.error_bound, True, basin, *factors)
 
 
-def _residuals(form: StepForm, inputs: np.ndarray, states: np.ndarray) -> tuple[Interval, Interval]:
-    following, z = form.step(states, inputs)
+def _residuals(
+    form: StepForm, inputs: np.ndarray, states: np.ndarray, rounding: float = 0.0
+) -> tuple[Interval, Interval]:
+    following, z = form.step(states, inputs, rounding)
     return following - np.roll(states, -1, 0), z
 
 
 def _linearise(form: StepForm, inputs: np.ndarray, states: np.ndarray) -> Linearisation:
-    residuals, z = _residuals(form, inputs, states)
+    # The residuals decide the error bound, so they allow for one rounding of each number and not
+    # for four. The Jacobians, which decide whether there is an orbit at all, allow for all.
+    residuals, z = _residuals(form, inputs, states, form.rounding / 4)
     slopes = form.activations.slopes(z).centre
-    feedback = form.feedback.each(Interval.of).absorb(Interval.of(slopes))
+    feedback = form.ranges.absorb(Interval.of(slopes))
     return Linearisation(residuals, z, slopes, feedback)
 
 
@@ -148,7 +175,8 @@ def _polish(form: StepForm, inputs: np.ndarray, states: np.ndarray) -> np.ndarra
     """Newton's method on the whole cycle, for as long as it lowers the residual."""
     residuals, z = _residuals(form, inputs, states)
     for _ in range(_NEWTON_STEPS):
-        if np.all(abs(residuals.centre) <= 2 * residuals.radius + EPSILON * abs(states).max()):
+        report_progress("refining the orbit")
+        if np.all(abs(residuals.centre) <= 2 * residuals.radius + EPSILON * abs(states).max(0)):
             break
         jacobians = form.feedback.absorb(form.activations.slopes(z).centre).F
         trial = states + Cycle(jacobians).solve(residuals.centre)
@@ -177,16 +205,19 @@ def _enclosing_radius(form: StepForm, cycle: Linearisation) -> float:
     `L⁻¹ (residuals + (J(d) - J) d)` contracts the ball of that radius into itself.
     """
     equations = Cycle(cycle.feedback.F.centre)
+    report_progress("the equations of the whole cycle")
     least = equations.least_singular_value()
     residual = length_above((cycle.residuals / equations.scale).magnitude.ravel())
-    exact = form.feedback.each(Interval.of)
-    for radius in np.array([1.25, 2.5, 20]) * residual / least if least else ():
-        moved = Interval.around(0, above(radius * equations.scale, 1)) @ exact.H.mT
+    if not least:
+        return np.inf
+    ranges = form.ranges
+    for radius in _BALL_RADII * residual / least:
+        moved = Interval.around(0, above(radius * equations.scale, 1)) @ ranges.H.mT
         z = cycle.z + moved
-        for _ in range(exact.depth - 1):
+        for _ in range(ranges.depth - 1):
             change = form.activations.values(z) - form.activations.values(cycle.z)
-            z = cycle.z + moved + change @ exact.E.mT
-        deviation = equations.deviation(exact.absorb(form.activations.slopes(z)).F)
+            z = cycle.z + moved + change @ ranges.E.mT
+        deviation = equations.deviation(ranges.absorb(form.activations.slopes(z)).F)
         if above(residual + deviation * radius, 2) < down(least * radius):
             return float(above(radius * equations.scale.max(), 1))
     return np.inf

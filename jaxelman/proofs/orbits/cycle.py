@@ -1,7 +1,8 @@
 """The linear equations of a whole cycle, `d[k + 1] - J[k] d[k] = r[k]` with `d[N] = d[0]`.
 
 Call their matrix L. Its smallest singular value does not shrink with N on a hyperbolic orbit,
-stable or not, so a bound on it proves orbits that a product of Jacobians would lose.
+stable or not, so a bound on it proves orbits that a product of Jacobians would lose. The bound
+is proved by a Cholesky factorisation of `L Lᵀ` with a shifted diagonal, which is a band matrix.
 """
 
 import functools
@@ -15,6 +16,9 @@ from ...intervals.matrix_bounds import cholesky_slack
 
 # The most entries in the Jacobians of one cycle, N n².
 MAX_ENTRIES = 20_000_000
+# Inverse iteration estimates the least eigenvalue of L Lᵀ from above. These shares of the estimate
+# are then tried in turn as lower bounds.
+_INVERSE_ITERATIONS, _SHARES_TRIED = 8, np.array([0.7, 0.2, 0.01])
 
 
 class Cycle:
@@ -47,14 +51,15 @@ class Cycle:
     def least_singular_value(self) -> float:
         """A proved lower bound, which is 0 if L may be singular."""
         probe = np.random.default_rng(0).normal(size=self.jacobians.shape[:2])
-        for _ in range(8):
+        for _ in range(_INVERSE_ITERATIONS):
             probe = self._solve_gram(probe / np.linalg.norm(probe))
         estimate = 1 / np.linalg.norm(probe)
 
         width, size = len(self._band), self.jacobians.shape[-1]
+        # The errors of forming L Lᵀ, and of factorising it.
         forming = (size + 8) * EPSILON * (1 + length_above(self.jacobians, (-2, -1)).max()) ** 2
         slack = above(forming + cholesky_slack(width, 2 * width) * self._band[0].max(), 8)
-        for square in estimate * np.array([0.7, 0.2, 0.01]):
+        for square in estimate * _SHARES_TRIED:
             if self._factorise(above(square + slack, 1)) is not None:
                 return float(down(np.sqrt(square)))
         return 0.0

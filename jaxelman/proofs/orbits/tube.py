@@ -1,7 +1,10 @@
 """Prove that an orbit attracts, by following ellipsoids around it for one period.
 
-Step k has its own norm |R[k] d|, from `P[k] = I + J[k]ᵀ P[k + 1] J[k] / rate²` and `P = Rᵀ R`. Each
-ellipsoid is mapped into the next, so nothing is wrapped in a box. If the last lies within the
+Step k has its own norm |R[k] d|, where `P = Rᵀ R` solves the periodic Lyapunov equation
+
+    P[k] = I + J[k]ᵀ P[k + 1] J[k] / rate².
+
+Each ellipsoid is mapped into the next, so nothing is wrapped in a box. If the last lies within the
 first and the steps' Lipschitz constants multiply to less than 1, Banach's theorem applies.
 """
 
@@ -10,10 +13,19 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from ...batching.host import report_progress
 from ...intervals.arithmetic import Interval, above, down, length_above
-from ...intervals.matrix_bounds import approximate_inverse, norm_bound
+from ...intervals.matrix_bounds import approximate_inverse, norm_bound, solve_stein
 from ...models.activations import Activations
 from ..step_form import Feedback
+
+# The starting radii that are tried. The small ones, in units of the residual, give the error bound.
+# The large ones, which are Euclidean, give the basin to within a factor of √2.
+_SMALL_RADII, _LARGE_RADII = 4.0 ** np.arange(12), 2 ** np.arange(-26, 10.1, 0.5)
+# Enough for the sum over periods to converge at any rate that float64 can tell from 1.
+_MOST_DOUBLINGS = 60
+# Added to lengths that are divided by.
+_SHORTEST = 1e-30
 
 
 class Linearisation(NamedTuple):
@@ -41,6 +53,7 @@ class _Steps(NamedTuple):
     residual: np.ndarray
     reach: np.ndarray  # how far each neuron's input moves on the unit ellipsoid
     impact: np.ndarray  # how far a unit of each neuron's value moves the next state
+    # The Gram matrices of those two maps, weighted so that their row sums bound their norms.
     reach_gram: np.ndarray
     impact_gram: np.ndarray
     extent: np.ndarray  # the Euclidean radius of the unit ellipsoid
@@ -55,9 +68,8 @@ def growth_rate(jacobians: Float[np.ndarray, "N n n"]) -> float:
         if not 0 < size < np.inf:
             return float(size)
         product, log_size = product / size, log_size + np.log(size)
-    return float(
-        np.exp((np.log(abs(np.linalg.eigvals(product)).max()) + log_size) / len(jacobians))
-    )
+    log_radius = np.log(abs(np.linalg.eigvals(product)).max()) + log_size
+    return float(np.exp(log_radius / len(jacobians)))
 
 
 def prove_tube(cycle: Linearisation, activations: Activations, rate: float) -> Tube | None:
@@ -67,7 +79,7 @@ def prove_tube(cycle: Linearisation, activations: Activations, rate: float) -> T
     except np.linalg.LinAlgError:
         return None
     steps, stretch = _measure(cycle, frames), norm_bound(Interval.of(frames[0]))
-    ladder = [steps.residual.max() * 4.0 ** np.arange(12), stretch * 2 ** np.arange(-26, 10.1, 0.5)]
+    ladder = [steps.residual.max() * _SMALL_RADII, stretch * _LARGE_RADII]
     radii, factors = _follow(cycle, activations, steps, np.sort(np.concatenate(ladder)))
     per_step = (Interval.of(factors).log().sum(0) / len(factors)).exp().high
     closed = np.flatnonzero((radii[-1] <= radii[0]) & (per_step < 1))
@@ -85,10 +97,7 @@ def _frames(jacobians: Float[np.ndarray, "N n n"]) -> Float[np.ndarray, "N n n"]
     form, product = 0 * identity, identity
     for jacobian in jacobians[::-1]:
         form, product = identity + jacobian.T @ form @ jacobian, product @ jacobian
-    for _ in range(60):  # each pass doubles the number of periods in the sum
-        if not abs(product).max() > 1e-12:
-            break
-        form, product = form + product.T @ form @ product, product @ product
+    form = solve_stein(product, form, _MOST_DOUBLINGS)
     forms = np.empty_like(jacobians)
     for k in reversed(range(len(jacobians))):
         form = forms[k] = identity + jacobians[k].T @ form @ jacobians[k]
@@ -96,14 +105,15 @@ def _frames(jacobians: Float[np.ndarray, "N n n"]) -> Float[np.ndarray, "N n n"]
 
 
 def _measure(cycle: Linearisation, frames: np.ndarray) -> _Steps:
+    report_progress("measuring each step in its norm")
     F, G, H, _, _ = cycle.feedback
     inverse, following = approximate_inverse(frames), np.roll(frames, -1, 0)
     # d = inverse @ e for some e no longer than `slack` times the norm of d.
     miss = length_above((Interval.of(frames) @ inverse - np.eye(F.shape[-1])).magnitude, (-2, -1))
     slack = np.where(miss < 0.5, above(1 + 2 * miss, 1), np.nan)
     inputs, outputs = H @ inverse, following @ G
-    reach = above(length_above(inputs.magnitude) * slack[:, None] + 1e-30, 2)
-    impact = above(length_above(outputs.magnitude, -2) + 1e-30, 1)
+    reach = above(length_above(inputs.magnitude) * slack[:, None] + _SHORTEST, 2)
+    impact = above(length_above(outputs.magnitude, -2) + _SHORTEST, 1)
     reach_gram = (inputs @ inputs.mT).magnitude * np.square(slack)[:, None, None]
     return _Steps(
         linear=above(norm_bound(following @ (F @ inverse)) * slack, 1),
@@ -121,12 +131,13 @@ def _follow(
     activations: Activations,
     steps: _Steps,
     start: Float[np.ndarray, " rungs"],
-) -> tuple[Float[np.ndarray, "N+1 rungs"], Float[np.ndarray, "N rungs"]]:
+) -> tuple[Float[np.ndarray, "ellipsoids rungs"], Float[np.ndarray, "N rungs"]]:
     """The radii of the ellipsoids that hold each image, and each step's Lipschitz constant."""
     period, neurons = cycle.slopes.shape
     relay = np.broadcast_to(cycle.feedback.E.magnitude, (period, neurons, neurons))
     radii, factors = [start], []
     for k, step in enumerate(map(_Steps._make, zip(*steps, strict=True))):
+        report_progress(f"following ellipsoids, step {k} of {period}")
         # A slope that strays from the absorbed one also moves the inputs of later layers.
         relayed = stray = np.zeros((len(start), neurons))
         for stage in range(cycle.feedback.depth):

@@ -1,24 +1,33 @@
-"""Assumptions A1 to A11 and Theorems 1 to 3 of Covachev and Covacheva (2020)."""
+"""Assumptions A1 to A11 and Theorems 1 to 3 of Covachev and Covacheva (2020).
+
+"Existence of Periodic Solutions for an Output Hidden Feedback Elman Neural Network", Journal of
+Software Engineering and Applications 13, 348-363. A2, A4 and A5 are extended here to any loop of
+layers, through its comparison matrix.
+"""
 
 import numpy as np
 import scipy.linalg
 
-from ...intervals.arithmetic import Interval, above, down, up
+from ...intervals.arithmetic import above, down, up
 from ...intervals.matrix_bounds import approximate_inverse, m_matrix_test, spectral_radius_bound
 from ..orbits.cycle import MAX_ENTRIES, Cycle
 from ..report import Condition, at_least
 from ..step_form import Core
 
 _THEOREMS = {1: (1, 2, 3, 4, 5), 2: (1, 2, 3, 4, 5, 6, 7, 8, 9), 3: (1, 2, 3, 4, 5, 6, 10, 11)}
+# Beyond this period, A11's margin is computed only if the verdict needs it.
+_LONGEST_CHEAP_PERIOD = 10_000
 _PERIODIC = Condition("the input is periodic", True, note="assumed, with any period")
 
 
 def theorems_that_apply(conditions: dict[str, Condition]) -> tuple[int, ...]:
+    """The numbers of the theorems whose assumptions are all proved."""
     proved = {label for label, condition in conditions.items() if condition.holds}
     return tuple(k for k, needs in _THEOREMS.items() if all(f"A{i}" in proved for i in needs))
 
 
 def hidden_conditions(core: Core) -> dict[str, Condition]:
+    """A1 to A5."""
     lipschitz, columns, m_matrix = loop_conditions([core], "f", "L |A| / (1 - alpha)")
     leak = _leak_condition(core, "alpha")
     return {"A1": leak, "A2": lipschitz, "A3": _PERIODIC, "A4": columns, "A5": m_matrix}
@@ -73,15 +82,17 @@ def loop_conditions(cores: list[Core], function: str, gains_name: str) -> list[C
 
 def _gains(core: Core, lipschitz: np.ndarray) -> np.ndarray:
     """The comparison matrix with each context factor moved to the other side."""
-    leaks = np.diag(core.feedback.F)
-    others = core.feedback._replace(F=core.feedback.F - np.diag(leaks))
+    magnitudes = core.magnitudes
+    leaks = np.diag(magnitudes.F)
+    others = magnitudes._replace(F=magnitudes.F - np.diag(leaks))
     return up(others.proved_comparison(lipschitz) / down(1 - leaks)[:, None])
 
 
 def _leak_condition(core: Core, name: str) -> Condition:
-    leak = core.feedback.F[0, 0]
-    note = f"only the paper's theorems exclude {name} = 0" if leak == 0 else ""
-    return Condition.from_margins(f"0 < {name} < 1", np.array([leak, down(1 - leak)]), note)
+    leak = core.ranges.F[0, 0]
+    note = f"only the paper's theorems exclude {name} = 0" if leak.high == 0 else ""
+    margins = np.array([leak.low, down(1 - leak.high)])
+    return Condition.from_margins(f"0 < {name} < 1", margins, note)
 
 
 def _resonance_condition(core: Core, period: int | None, contracts: bool) -> Condition:
@@ -94,8 +105,8 @@ def _resonance_condition(core: Core, period: int | None, contracts: bool) -> Con
         return Condition(statement, contracts, note=note or "it needs certify(network, period=N)")
 
     leak, D = core.feedback.F, core.feedback.H
-    loop, margins = Interval.of(leak) + D, np.zeros(0)
-    if period * D.size <= MAX_ENTRIES and (period <= 10_000 or not contracts):
+    loop, margins = core.ranges.F + core.ranges.H, np.zeros(0)
+    if period * D.size <= MAX_ENTRIES and (period <= _LONGEST_CHEAP_PERIOD or not contracts):
         cycle = Cycle(np.broadcast_to(loop.centre, (period, *D.shape)))
         margins = np.array([down(cycle.least_singular_value() - cycle.deviation(loop))])
     holds = contracts or bool(margins.size and margins[0] > 0)

@@ -1,4 +1,8 @@
-"""Hypotheses H1 to H4 of the MAM paper (2013), as corrected, and what its theorems then give."""
+"""Hypotheses H1 to H4 of the MAM paper, and what its theorems then give.
+
+The paper is article 592056 of the Journal of Applied Mathematics (2013). We correct two misprints:
+H3 asks for a Lipschitz constant on each outer interval, and H4 takes the sender's constant.
+"""
 
 import dataclasses
 import itertools
@@ -34,6 +38,12 @@ class PairedBounds:
         row_rates: The decay rate that each row of the paper's equation 31 allows.
         spectral_radius: Of `|W| L / decay`, which the M-matrix test needs below 1.
         m_matrix_rate: The rate by that test on the same boxes, without shrinking.
+
+    Example:
+        ```python
+        paper = je.certify(je.MAM.from_weights([[0, 3], [3, 0]], 1.0, fields=(1, 1))).paper
+        assert (paper.equilibria, paper.stable_equilibria) == (3, 2) and paper.rate > 0
+        ```
     """
 
     delta: Float[np.ndarray, " n"]
@@ -66,6 +76,7 @@ class PairedBounds:
 def examine_mam(
     equations: Equations, fields: tuple[int, ...]
 ) -> tuple[dict[str, Condition], PairedBounds | None]:
+    """The hypotheses by label, and what follows from them if H1 holds."""
     if reason := equations.obstacle or _h1_failure(equations):
         notes = zip(_STATEMENTS.items(), (reason, *["it needs H1"] * 3), strict=True)
         return {label: Condition(text, False, note=note) for (label, text), note in notes}, None
@@ -80,11 +91,11 @@ def examine_mam(
     lipschitz = equations.activations.slopes(sides).magnitude.max(0)
 
     def row_sums(rates: np.ndarray) -> np.ndarray:
-        growth = Interval.of(above(rates[:, None] * equations.delays, 1)).exp().high
-        return above((abs(equations.weights) * growth).sum(0) @ lipschitz, equations.size + 4)
+        return above(equations.delayed_sizes(rates) @ lipschitz, equations.size + 4)
 
-    margins = down(equations.decay - row_sums(0 * delta))
-    partial = f"{len(proved)} of {len(pairs)} pairs meet it" * (len(proved) < len(pairs))
+    decay = equations.decay_range.low
+    margins = down(decay - row_sums(np.zeros(equations.size)))
+    partial = f"{len(proved)} of {len(pairs)} pairs meet it" if len(proved) < len(pairs) else ""
     conditions = {
         "H1": Condition(_STATEMENTS["H1"], True),
         "H2": Condition(
@@ -97,12 +108,12 @@ def examine_mam(
         delta,
         pairs,
         equilibria=3 ** len(proved),
-        stable_equilibria=2 ** len(proved) * conditions["H4"].holds,
+        stable_equilibria=2 ** len(proved) if conditions["H4"].holds else 0,
         lipschitz=lipschitz,
         row_rates=greatest_rate(
-            lambda rates: row_sums(rates) < down(equations.decay - rates),
-            equations.decay,
-            equations.delays.max(),
+            lambda rates: row_sums(rates) < down(decay - rates),
+            decay,
+            float(equations.delays.max()),
         ),
         spectral_radius=float(spectral_radius_bound(equations.gains(lipschitz))),
         m_matrix_rate=float(decay_rates(equations, lipschitz)),
@@ -119,7 +130,7 @@ def _h1_failure(equations: Equations) -> str:
     for text, neurons in failures.items():
         if neurons.any():
             return f"the activation {equations.activations.per_neuron[neurons.argmax()]} {text}"
-    return "a neuron has no decay" * (not equations.decay.all())
+    return "" if equations.decay.all() else "a neuron has no decay"
 
 
 def _margin(pair: Pair) -> float:

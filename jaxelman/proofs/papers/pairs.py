@@ -15,11 +15,17 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from ...batching.host import report_progress
 from ...dynamics.equilibria.equations import Equations
 from ...intervals.arithmetic import EPSILON, Interval, above
 from ...models.activations import Activation
 
+# The points of a curve, and of each grid that zooms in on a place. It is odd, so that 0 is one.
 _GRID = 257
+# Six zooms of 256 each bring a crossing down to rounding, and two are ample for a witness.
+_CROSSING_ZOOMS, _WITNESS_ZOOMS = 6, 2
+# A grid that is even in asinh(x) from -14 to 14 is a million times finer at 0 than at its ends.
+_STRETCH = 14
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -38,6 +44,13 @@ class Pair:
         crossings: The points (x, y) at the left and right end of each of the three regions where
             the bands cross. Empty unless `holds`, like `boxes`.
         boxes: `boxes[region, neuron]` is `(low, high)`. The first and last are proved invariant.
+
+    Example:
+        ```python
+        mam = je.MAM.from_weights([[0, 3], [3, 0]], 1.0, fields=(1, 1))
+        (pair,) = je.certify(mam).paper.pairs
+        assert pair.holds and pair.neurons == (0, 1) and len(pair.boxes) == 3
+        ```
     """
 
     neurons: tuple[int, int]
@@ -60,7 +73,8 @@ class Pair:
             )
         )
         if not self.holds:
-            cause = "no witnesses" if self.gains.prod() > 0 else "the weights do not share a sign"
+            same_sign = np.sign(self.gains).prod() > 0
+            cause = "no witnesses" if same_sign else "the weights do not share a sign"
             return ", ".join(curves) + f"; {cause}"
         outer = (" × ".join(f"[{a:.4f}, {b:.4f}]" for a, b in box) for box in self.boxes[::2])
         points = (f"({x:.4f}, {y:.4f})" for x, y in self.witnesses)
@@ -69,6 +83,8 @@ class Pair:
 
 
 class _Band(NamedTuple):
+    """`gain * f(x) ± offset`."""
+
     activation: Activation
     gain: Interval
     offset: float
@@ -93,13 +109,22 @@ def paired_neurons(fields: tuple[int, ...]) -> list[tuple[int, int]]:
 
 def bounds_delta(equations: Equations) -> np.ndarray:
     """The paper's δ, with enough to spare that the general test's rounding stays inside it."""
-    drive = equations.total.magnitude @ equations.activations.value_bounds.magnitude
-    return above((drive + abs(equations.bias)) / equations.decay, 64 * (equations.size + 8))
+    drive = equations.total_range.magnitude @ equations.activations.value_bounds.magnitude
+    delta = (drive + equations.bias_range.magnitude) / equations.decay_range.low
+    return above(delta * (1 + 2 * _spare(equations)), equations.size + 4)
+
+
+def _spare(equations: Equations) -> float:
+    """The most by which `Equations.image` overestimates a box, as a share of δ."""
+    return 32 * (equations.size + 8) * EPSILON + 3 * equations.rounding
 
 
 def examine_pair(equations: Equations, neurons: tuple[int, int], delta: np.ndarray) -> Pair:
+    """Seek witnesses for H2, and with them the crossings and the invariant boxes."""
+    report_progress(f"the pair of neurons {neurons}")
     first, second = neurons
     H, G = _band(equations, first, second, delta), _band(equations, second, first, delta)
+    # A little beyond δ, where the loop is sure to push inward.
     x_reach, y_reach = 1.05 * delta[list(neurons)] + 1e-6
     gains = np.array([H.gain.centre, G.gain.centre])
 
@@ -109,7 +134,8 @@ def examine_pair(equations: Equations, neurons: tuple[int, int], delta: np.ndarr
         return np.array([x - image.high, image.low - x])
 
     witnesses, margins = _witnesses(H, G, _best_places(inward, x_reach), np.sign(gains[0]))
-    holds = np.sign(gains).prod() > 0 and witnesses[0, 0] < witnesses[1, 0] and margins.min() > 0
+    same_sign = np.sign(gains).prod() > 0
+    holds = same_sign and witnesses[0, 0] < witnesses[1, 0] and margins.min() > 0
     crossings = boxes = np.zeros((0, 2, 2))
     if holds:
         limits = np.array([-x_reach, *witnesses[:, 0], x_reach])
@@ -133,28 +159,26 @@ def examine_pair(equations: Equations, neurons: tuple[int, int], delta: np.ndarr
 
 
 def _band(equations: Equations, sender: int, receiver: int, delta: np.ndarray) -> _Band:
-    sizes = equations.total[receiver].magnitude * equations.activations.value_bounds.magnitude
-    others = np.delete(sizes, sender).sum() + abs(equations.bias[receiver])
-    spare = 32 * (equations.size + 8) * EPSILON * delta[receiver]
-    return _Band(
-        equations.activations.per_neuron[sender],
-        equations.total[receiver, sender] / equations.decay[receiver],
-        float(above(others / equations.decay[receiver] + spare, equations.size + 4)),
-    )
+    weights, decay = equations.total_range[receiver], equations.decay_range[receiver]
+    sizes = weights.magnitude * equations.activations.value_bounds.magnitude
+    others = np.delete(sizes, sender).sum() + equations.bias_range.magnitude[receiver]
+    offset = above(others / decay.low + _spare(equations) * delta[receiver], equations.size + 4)
+    return _Band(equations.activations.per_neuron[sender], weights[sender] / decay, float(offset))
 
 
-def _best_places(inward: Callable, reach: float) -> np.ndarray:
+def _best_places(inward: Callable[[np.ndarray], np.ndarray], reach: float) -> np.ndarray:
     """Places u1 < u2 at which the lesser of `inward(u1)[0]` and `inward(u2)[1]` is greatest."""
     # The second grid finds the features of a steep activation, which lie near 0.
     line = np.linspace(-1, 1, 4 * _GRID)
-    x = np.union1d(reach * line, reach * np.sinh(14 * line) / np.sinh(14))
+    x = np.union1d(reach * line, reach * (np.sinh(_STRETCH * line) / np.sinh(_STRETCH)))
     lowers, raises = inward(x)
-    second = np.minimum(np.maximum.accumulate(lowers)[:-1], raises[1:]).argmax() + 1
+    best_lowering_before = np.maximum.accumulate(lowers)[:-1]
+    second = np.minimum(best_lowering_before, raises[1:]).argmax() + 1
     second += np.argmax(raises[second:])
     places = []
     for row, index in enumerate((lowers[:second].argmax(), second)):
         grid = x
-        for _ in range(2):
+        for _ in range(_WITNESS_ZOOMS):
             grid = np.linspace(grid[max(index - 1, 0)], grid[min(index + 1, len(grid) - 1)], _GRID)
             index = inward(grid)[row].argmax()
         places.append(grid[index])
@@ -170,22 +194,25 @@ def _witnesses(
         band, upward = H(x), side * sign > 0
         steps = (1 + H.gain.magnitude) * np.geomspace(1e-14, 1, 4 * _GRID)
         y = band.high + steps if upward else band.low - steps
-        both = np.array(
-            [(y - band if upward else band - y).low, (x - G(y) if side > 0 else G(y) - x).low]
-        )
+        clear_of_h = y - band if upward else band - y
+        clear_of_g = x - G(y) if side > 0 else G(y) - x
+        both = np.array([clear_of_h.low, clear_of_g.low])
         best = both.min(0).argmax()
         witnesses.append((x, y[best]))
         margins.append(both[:, best])
     return np.array(witnesses), np.array(margins)
 
 
-def _crossings(H: _Band, inward: Callable, limits: np.ndarray, sign: float) -> np.ndarray:
+def _crossings(
+    H: _Band, inward: Callable[[np.ndarray], np.ndarray], limits: np.ndarray, sign: float
+) -> np.ndarray:
     """In each region, the first and the last place where the loop stops pushing x into it."""
     crossings = np.zeros((3, 2, 2))
     for region, end in itertools.product(range(3), range(2)):
+        # The loop pushes x into an outer region from both sides, and out of the middle one.
         row = end if region == 1 else 1 - end
         grid = np.linspace(limits[region + end], limits[region + 1 - end], 8 * _GRID)
-        for _ in range(6):
+        for _ in range(_CROSSING_ZOOMS):
             stop = max(np.argmin(inward(grid)[row] > 0), 1)
             grid = np.linspace(grid[stop - 1], grid[stop], _GRID)
         band = H(grid[0])

@@ -1,19 +1,26 @@
-"""Store associated patterns in a MAM."""
+"""Store associated patterns in a multidirectional associative memory (MAM).
+
+The Hebbian rule sums outer products, as in Kosko's bidirectional associative memory (1988). The
+projection rule is the pseudo-inverse rule with ridge regularisation, in two stages: each field
+predicts each other one alone, and then all together mend what is left.
+"""
 
 import dataclasses
 import functools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
+from ...batching.host import rounding_of
 from ...core.checks import as_array, float_dtype, is_concrete, require, require_single
-from ...core.fields import member_field
+from ...core.contexts import standard_modes
+from ...core.fields import member_field, replace
 from ...models.base import Shapes, Structure, blank_matrix
 from ...models.delayed import MAM
 from ...proofs.delayed.boxes import BoxCertificate, certify_box
@@ -23,6 +30,7 @@ from ...proofs.delayed.boxes import BoxCertificate, certify_box
 _CUE_NOISE, _STATE_NOISE = 1.0, 0.1
 
 Patterns = Float[Array, "P _"]
+FieldArrays = Sequence[ArrayLike | Sequence] | ArrayLike  # one array for each field
 
 
 class Memory(MAM):
@@ -30,6 +38,12 @@ class Memory(MAM):
 
     Attributes:
         patterns: One (P, n_k) array of ±1 for each field. The dynamics never read them.
+
+    Example:
+        ```python
+        memory = je.memorize([[[1, -1]], [[1, 1, -1]]])
+        assert memory.fields == (2, 3) and memory.certify_patterns().stable.all()
+        ```
     """
 
     patterns: tuple[Int[Array, "P _"], ...] = member_field(None, "never", default=())
@@ -40,6 +54,7 @@ class Memory(MAM):
         patterns = [blank_matrix(shapes[f"patterns[{k}]"]) + 1 for k in fields]
         return memorize(patterns, blank_matrix(shapes["delays"]))
 
+    @standard_modes
     def certify_patterns(self) -> BoxCertificate:
         """The box test around each stored pattern.
 
@@ -49,15 +64,19 @@ class Memory(MAM):
         require_single("the memory", self.batch_shape)
         signs = np.concatenate(self.patterns, axis=-1)
         drive = signs @ np.asarray(self.effective_weights).T + np.asarray(self.bias)
-        boxes = certify_box(self, around=drive / np.asarray(self.decay))
+        # A neuron with no decay has no resting point, and its certificate says so.
+        decay = np.where(np.asarray(self.decay) > 0, self.decay, 1)
+        boxes = certify_box(self, around=np.nan_to_num(drive / decay))
+        assert isinstance(boxes, BoxCertificate)
         agrees = np.all((boxes.limit_low * signs > 0) & (boxes.limit_high * signs > 0), axis=-1)
         rates = boxes.decay_rate * agrees
         return dataclasses.replace(boxes, stable=boxes.stable & agrees, decay_rate=rates)
 
 
+@standard_modes
 def memorize(
-    patterns: Sequence[Any],
-    delays: Any = 1.0,
+    patterns: FieldArrays,
+    delays: ArrayLike | Sequence = 1.0,
     *,
     rule: Literal["projection", "hebbian"] = "projection",
     gain: float = 4.0,
@@ -72,6 +91,15 @@ def memorize(
         rule: "hebbian" sums outer products. "projection" solves least-squares problems, and stores
             several times as many patterns, correlated ones included.
         gain: A stored pattern rests near `gain * pattern`. It must exceed 1.
+
+    Returns:
+        The network, with tanh neurons, unit decay and no bias.
+
+    Example:
+        ```python
+        memory = je.memorize([[[1, -1]], [[1, 1, -1]]], rule="hebbian", gain=2.0)
+        assert np.allclose(memory.W[2], [1, -1, 0, 0, 0])
+        ```
     """
     if rule not in ("projection", "hebbian"):
         raise ValueError(f"rule is {rule!r}, but 'projection' or 'hebbian' was expected")
@@ -80,26 +108,29 @@ def memorize(
     parts = as_patterns(patterns, float_dtype(patterns, delays))
     W = gain * _weights(parts, rule)
     mam = Memory.from_weights(W, delays, [part.shape[1] for part in parts])
-    vars(mam).update(patterns=tuple(part.astype(jnp.int8) for part in parts))
+    mam = replace(mam, patterns=tuple(part.astype(jnp.int8) for part in parts))
     if is_concrete(W) and (lost := _count_lost(W, parts)):
         warnings.warn(
             f"memorize: the {rule} weights flip a neuron in {lost} of {len(parts[0])} patterns, "
             "which are therefore unlikely to be recalled; use fewer patterns or larger fields",
-            stacklevel=2,
+            stacklevel=3,
         )
     return mam
 
 
 def _count_lost(W: Float[Array, "n n"], parts: list[Patterns]) -> int:
-    signs = np.concatenate(parts, axis=1)
-    return int(np.any(signs * (signs @ np.asarray(W).T) <= 0, axis=1).sum())
+    """The patterns in which some neuron is not driven to its own sign, by more than rounding."""
+    signs, weights = np.concatenate(parts, axis=1), np.asarray(W, np.float64)
+    noise = rounding_of(W) * abs(weights).sum(1)
+    return int(np.any(signs * (signs @ weights.T) <= noise, axis=1).sum())
 
 
-def as_patterns(patterns: Sequence[Any], dtype: np.dtype) -> list[Patterns]:
+def as_patterns(patterns: FieldArrays, dtype: np.dtype) -> list[Patterns]:
     """Check one array of ±1 for each field."""
-    if not hasattr(patterns, "__len__") or len(patterns) < 2:
+    fields = list(patterns) if np.iterable(patterns) else []  # pyright: ignore[reportArgumentType]
+    if len(fields) < 2:
         raise ValueError("patterns must hold one (P, n_k) array for each of two or more fields")
-    parts = [as_array(f"patterns[{k}]", x, ("P", "n_k"), dtype) for k, x in enumerate(patterns)]
+    parts = [as_array(f"patterns[{k}]", x, ("P", "n_k"), dtype) for k, x in enumerate(fields)]
     for k, part in enumerate(parts):
         if part.shape[:-1] != parts[0].shape[-2:-1]:
             raise ValueError(

@@ -1,28 +1,33 @@
 """Recall the patterns of a MAM from cues, by simulating it."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ...batching.batches import Batch, take_members
+from ...batching.programs import bounded_jit
 from ...core.checks import as_array, as_count, float_dtype, is_concrete, require
+from ...core.contexts import standard_modes
 from ...core.results import Result
 from ...dynamics.simulate.simulate import simulate
-from ...models.delayed import MAM
-from .memory import as_patterns
+from ...models.delayed import MAM, Synapses, require_delayed
+from .memory import FieldArrays, as_patterns
 
 _CUE_STRENGTH = 2.0  # the state at which a cue of 1 holds its neuron, if nothing else drives it
-# Times are in units of the longest delay plus the slowest decay time.
+# How long the cue is held, the network runs free, and its end is watched. The unit is one lag: the
+# longest delay plus the slowest decay time.
 _HOLD, _DURATION, _WATCHED = 1, 20, 2
-_WATCH_SAMPLES = 8
-_AT_REST = 1e-3  # the most that a settled state still moves, relative to the largest
+# With long delays a run can carry a narrow pulse for many lags, which a few samples would miss.
+_WATCH_SAMPLES = 32
+# The most that a settled neuron still moves, relative to its size. Only signs are wanted, so the
+# solver's tolerances are of that order too.
+_AT_REST, _RTOL, _ATOL = 1e-3, 1e-3, 1e-4
 
 
 class Recall(eqx.Module):
@@ -38,6 +43,13 @@ class Recall(eqx.Module):
         overlaps: The mean of `activity * pattern` over all neurons, for each stored pattern.
         release: When the cue was let go.
         result: How the simulation ended.
+
+    Example:
+        ```python
+        memory = je.memorize([[[1, -1]], [[1, 1, -1]]])
+        recalled = je.recall(memory, [[1, -1], None])
+        assert recalled.settled and recalled.index == 0
+        ```
     """
 
     patterns: tuple[Float[Array, "*batch _"], ...]
@@ -50,23 +62,22 @@ class Recall(eqx.Module):
     release: Float[Array, ""]
     result: Result
 
-    def __getitem__(self, index: Any) -> "Recall":
+    def __getitem__(self, index: object) -> "Recall":
         return take_members(self, self.index.shape, index, shared=("ts", "release"))
 
     @property
     def outcome(self) -> str:
         """How it ended, in words."""
-        elsewhere = "no stored pattern" if self.overlaps.shape[-1] else "a pattern"
+        is_batch, knows_patterns = self.index.ndim > 0, self.overlaps.shape[-1] > 0
+        stored = "a stored pattern" if is_batch else f"pattern {self.index}"
+        other = "no stored pattern" if knows_patterns else "a pattern"
         outcomes = {
-            f"settled on {'a stored pattern' if self.index.ndim else f'pattern {self.index}'}": (
-                self.success
-            ),
-            f"settled on {elsewhere}": self.settled & ~self.success,
+            f"settled on {stored}": self.success,
+            f"settled on {other}": self.settled & ~self.success,
             "did not settle": ~self.settled,
         }
         counts = {text: int(np.sum(mask)) for text, mask in outcomes.items()}
-        parts = (f"{n} {text}" if self.index.ndim else text for text, n in counts.items() if n)
-        return ", ".join(parts)
+        return ", ".join(f"{n} {text}" if is_batch else text for text, n in counts.items() if n)
 
     def __repr__(self) -> str:
         if not (isinstance(self.settled, jax.Array) and is_concrete(self)):
@@ -74,11 +85,12 @@ class Recall(eqx.Module):
         return f"Recall({self.outcome})"
 
 
+@standard_modes
 def recall(
     network: MAM,
-    cues: Sequence[Any],
+    cues: Sequence[ArrayLike | Sequence | None],
     *,
-    patterns: Sequence[Any] | None = None,
+    patterns: FieldArrays | None = None,
     duration: float | None = None,
     samples: int = 61,
 ) -> Recall:
@@ -94,9 +106,20 @@ def recall(
         duration: How long the network runs free. The default is 20 times the sum of the longest
             delay and the slowest decay time.
         samples: How many evenly spaced times the result keeps.
+
+    Returns:
+        The signs at the end, whether they are a stored pattern, and the run.
+
+    Example:
+        ```python
+        memory = je.memorize([[[1, -1]], [[1, 1, -1]]])
+        recalled = je.recall(memory, [[1, 0], None])
+        assert recalled.success and recalled.patterns[1].tolist() == [1, 1, -1]
+        ```
     """
     if not isinstance(network, MAM):
         raise TypeError(f"network is a {type(network).__name__}, but a MAM was expected")
+    require_delayed(network)
     require("decay", network.decay, lambda decay: decay > 0, "positive, for a cue to fade")
     if duration is not None and not 0 < duration < math.inf:
         raise ValueError(f"duration is {duration}, but it must be positive and finite")
@@ -107,14 +130,21 @@ def recall(
             raise ValueError(f"patterns has fields {sizes}, but the network has {network.fields}")
     stored = getattr(network, "patterns", ()) if patterns is None else patterns
     samples = as_count("samples", samples, 2)
-    cue, inputs, release, times, order = _plan(
-        network, _as_cues(cues, network.fields, dtype), duration, samples
+    cued = _as_cues(cues, network.fields, dtype)
+    # The activation is called outside the compiled parts, which would keep what it closes over.
+    held = np.full((2, network.size), [[-_CUE_STRENGTH], [_CUE_STRENGTH]], dtype)
+    activity = network.activation(jnp.asarray(held), axis=-1)
+    plan = _plan(samples, network.synapses, network.decay, network.bias, activity, cued, duration)
+    run = simulate(
+        network, plan.history, plan.times, _RTOL, plan.atol, plan.inputs, switch_times=plan.release
     )
-    run = simulate(network, cue, times, 1e-3, 1e-4, inputs, switch_times=release[None])
-    return _read(network, stored, run.ts, run.ys, order, release, run.result)
+    activities = network.activation(run.ys, axis=-1)
+    return _read(network.fields, tuple(stored), plan, run.ys, activities, run.result)
 
 
-def _as_cues(cues: Sequence[Any], fields: tuple[int, ...], dtype: np.dtype) -> Batch:
+def _as_cues(
+    cues: Sequence[ArrayLike | Sequence | None], fields: tuple[int, ...], dtype: np.dtype
+) -> Batch:
     if not isinstance(cues, list | tuple) or len(cues) != len(fields):
         raise ValueError(f"cues must list an array or None for each of the {len(fields)} fields")
     if all(cue is None for cue in cues):
@@ -131,46 +161,79 @@ def _as_cues(cues: Sequence[Any], fields: tuple[int, ...], dtype: np.dtype) -> B
     )
 
 
-@functools.partial(jax.jit, static_argnames="samples")
-def _plan(network: MAM, cues: Batch, duration: float | None, samples: int) -> tuple:
-    """The history, the inputs, the time of release, and the sorted times with their ranks."""
-    cue = cues.map(lambda **parts: jnp.concatenate(list(parts.values())))
-    weights, delays = network.synapses
-    lag = jnp.where(weights != 0, delays, 0).max() + 1 / network.decay.min()
-    drive = _CUE_STRENGTH * cue
-    release = (_HOLD * lag).astype(cue.dtype)
-    end = release + (_DURATION * lag if duration is None else duration)
+class _RecallPlan(NamedTuple):
+    """The arguments of the simulation, and what is needed to read it."""
+
+    history: Float[Array, "... n"]
+    inputs: Float[Array, "... 2 n"]  # before and after the release
+    release: Float[Array, "1"]
+    atol: Float[Array, ""]
+    times: Float[Array, " times"]  # those kept and those watched, sorted together
+    ranks: Int[Array, " times"]  # where in `times` the kept ones lie, and then the watched ones
+    reach: Float[Array, "... n"]  # how far each neuron's links and bias can drive it
+
+
+@bounded_jit(static=1)
+def _plan(
+    samples: int,
+    synapses: Synapses,
+    decay: Float[Array, "... n"],
+    bias: Float[Array, "... n"],
+    cued_activity: Float[Array, "2 n"],
+    cues: Batch,
+    duration: ArrayLike | None,
+) -> _RecallPlan:
+    history = _CUE_STRENGTH * cues.map(lambda **parts: jnp.concatenate(list(parts.values())))
+    dtype, (weights, delays) = history.dtype, synapses
+    lag = (jnp.where(weights != 0, delays, 0).max() + 1 / decay.min()).astype(dtype)
+    release = _HOLD * lag
+    end = release + (_DURATION * lag if duration is None else jnp.asarray(duration, dtype))
     # Uneven spacing, so that no oscillation can look like rest.
-    back = np.sqrt(np.linspace(0, 1, _WATCH_SAMPLES + 1)[1:]).astype(cue.dtype)
+    back = np.sqrt(np.linspace(0, 1, _WATCH_SAMPLES + 1)[1:]).astype(dtype)
     watched = jnp.maximum(end - _WATCHED * lag * back, 0)
-    times = jnp.concatenate([jnp.linspace(0, end, samples, dtype=cue.dtype), watched])
-    inputs = jnp.stack([drive * network.decay, 0 * drive * network.decay], axis=-2)
-    return drive, inputs, release, times.sort(), times.argsort().argsort()
+    times = jnp.concatenate([jnp.linspace(0, end, samples, dtype=dtype), watched])
+    inputs = jnp.stack([history * decay, jnp.zeros_like(history * decay)], axis=-2)
+
+    drive = (abs(weights) * abs(cued_activity).max(0)).sum((-3, -1)) + abs(bias)
+    reach = jax.lax.stop_gradient(jnp.where(drive > 0, drive / decay, 1)).astype(dtype)
+    atol = _ATOL * jnp.minimum(reach.min(), 1)
+    ranks = times.argsort().argsort()
+    return _RecallPlan(history, inputs, release[None], atol, times.sort(), ranks, reach)
 
 
-@jax.jit
+@bounded_jit(static=1)
 def _read(
-    network: MAM,
-    stored: Sequence,
-    ts: Array,
-    ys: Array,
-    order: Array,
-    release: Array,
+    fields: tuple[int, ...],
+    stored: tuple[Array, ...],
+    plan: _RecallPlan,
+    ys: Float[Array, "*batch times n"],
+    activities: Float[Array, "*batch times n"],
     result: Result,
 ) -> Recall:
     """Judge the end of a run."""
-    kept, watched = order[:-_WATCH_SAMPLES], order[-_WATCH_SAMPLES:]
-    states, last = ys[..., kept, :], ys[..., -1, :]
-    slack = _AT_REST * jnp.maximum(abs(last).max(-1, keepdims=True), 1)
-    settled = jnp.all(abs(ys[..., watched, :] - last[..., None, :]) <= slack[..., None], (-2, -1))
+    kept, watched = plan.ranks[:-_WATCH_SAMPLES], plan.ranks[-_WATCH_SAMPLES:]
+    last, size = ys[..., -1, :], sum(fields)
+    # A neuron's size is its own. One near 0 takes that of a cue, or what its links can reach.
+    slack = _AT_REST * jnp.maximum(abs(last), jnp.minimum(plan.reach, _CUE_STRENGTH))
+    settled = jnp.all(
+        abs(ys[..., watched, :] - last[..., None, :]) <= slack[..., None, :], (-2, -1)
+    )
     signs = jnp.where(abs(last) <= slack, 0, jnp.sign(last))
-    whole = jnp.concatenate(stored, axis=-1) if stored else jnp.zeros((0, network.size))
+
+    whole = jnp.concatenate(stored, axis=-1) if stored else jnp.zeros((0, size))
     whole = whole.astype(ys.dtype).T
-    activity = network.activation(states, axis=-1)
-    overlaps = jnp.matmul(activity, whole, precision="highest") / network.size
-    matches = jnp.matmul(signs, whole, precision="highest") == network.size
-    index = jnp.concatenate([~matches.any(-1, keepdims=True), matches], axis=-1).argmax(-1) - 1
-    success = settled & (index >= 0)
+    overlaps = jnp.matmul(activities[..., kept, :], whole, precision="highest") / size
+    matches = jnp.matmul(signs, whole, precision="highest") == size
+    no_match = ~matches.any(-1, keepdims=True)
+    index = jnp.concatenate([no_match, matches], axis=-1).argmax(-1) - 1
     return Recall(
-        network.split(signs), settled, index, success, ts[kept], states, overlaps, release, result
+        patterns=tuple(jnp.split(signs, np.cumsum(fields[:-1]), axis=-1)),
+        settled=settled,
+        index=index,
+        success=settled & (index >= 0),
+        ts=plan.times[kept],
+        states=ys[..., kept, :],
+        overlaps=overlaps,
+        release=plan.release[0],
+        result=result,
     )

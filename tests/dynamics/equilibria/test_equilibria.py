@@ -150,9 +150,10 @@ def test_links_between_one_pair_add_up():
     assert found.complete and np.allclose(found.points.ravel(), [-1.915008048, 0, 1.915008048])
 
 
-def test_float32_weights_are_taken_exactly(float32):
+def test_float32_enclosures_hold_the_typed_networks_equilibrium(float32):
     found = je.equilibria(from_weights([[0.1]], 1, bias=1, activation="identity"))
-    assert found.low <= 1 / (1 - float(np.float32(0.1))) <= found.high < found.low + 1e-13
+    assert found.low <= 1 / 0.9 <= found.high < found.low + 2e-6
+    assert found.points == pytest.approx(1 / (1 - float(np.float32(0.1))), abs=1e-14)
 
 
 def test_bad_arguments():
@@ -162,3 +163,34 @@ def test_bad_arguments():
         je.equilibria(paper_mam(), region=(1, 0))
     with pytest.raises(ValueError, match="not finite"):
         je.equilibria(eqx.tree_at(lambda mam: mam.bias, paper_mam(), jnp.full(5, jnp.nan)))
+
+
+@pytest.mark.parametrize("with_facts", [True, False])
+@pytest.mark.parametrize("size, place", [(1e-13, 0), (1e-6, 0), (1e6, 0), (1, 1e5)])
+def test_each_entry_is_judged_on_its_own_scale(size, place, with_facts):
+    # Beside a neuron at 3e5, (y - place) / size is a root of y = 2 tanh y.
+    scaled = je.Activation.from_named("tanh", 1 / size, -place / size, size)
+    activation = ["tanh", scaled if with_facts else scaled.function]
+    found = je.equilibria(from_weights([[0.5, 0], [0, 2]], 1, 1, [3e5, place], activation))
+    assert found.complete == with_facts and found.stable.tolist() == [True, False, True]
+    assert np.allclose((found.points[:, 1] - place) / size, [-1.915008048, 0, 1.915008048])
+
+
+def test_close_equilibria_without_facts_stay_apart():
+    # x = (1 + d) tanh x has the roots 0 and about ±√(3 d).
+    found = je.equilibria(from_weights([[1 + 3e-10]], 1, activation=lambda x: jnp.tanh(x)))
+    assert np.allclose(found.points.ravel(), [-3e-5, 0, 3e-5], rtol=1e-3, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rescaling_neurons_changes_no_count(seed, precision):
+    rng = np.random.default_rng(seed)
+    W, bias = rng.normal(size=(3, 3)) / 2 + 2.5 * np.eye(3), rng.normal(size=3) / 3
+    units, rates = 10 ** rng.uniform(-6, 6, 3), 10 ** rng.uniform(-2, 2, 3)
+    kinds = [je.Activation.from_named("tanh", gain=1 / unit) for unit in units]
+    scaled = from_weights((rates * units)[:, None] * W, 1, rates, rates * units * bias, kinds)
+    plain, found = je.equilibria(from_weights(W, 1, bias=bias)), je.equilibria(scaled)
+    assert found.complete and plain.complete and len(found) == len(plain)
+    x = found.points / units
+    assert abs(x - np.tanh(x) @ W.T - bias).max() < 1e-5
+    assert je.certify(scaled).stable_equilibria == plain.stable_for_all_delays.sum()

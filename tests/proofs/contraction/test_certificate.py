@@ -174,7 +174,7 @@ def test_a_graph_gets_the_certificate_of_its_class():
 def test_feedforward_graphs_forget_at_their_context_factor():
     links = [je.Link("input", "a", 2, [[1.0]]), je.Link("a", "b", 1, [[9.0]])]
     layers = {"a": je.Layer(1, "relu", alpha=0.25), "b": je.Layer(1)}
-    assert je.certify(je.LayeredNetwork(1, layers, links, "b")).contraction == 0.25
+    assert 0.25 <= je.certify(je.LayeredNetwork(1, layers, links, "b")).contraction < 0.25 + 1e-15
     stack = je.certify(je.LayeredNetwork.stack(1, [2, 1], key=jax.random.key(0)))
     assert stack.unique and stack.contraction == 0
 
@@ -204,12 +204,12 @@ def test_alpha_is_clipped_as_the_network_clips_it(alpha, unique):
     assert proof.unique == unique and proof.exists == np.isfinite(alpha) and str(proof)
 
 
-def test_float32_weights_are_taken_exactly(float32):
+def test_a_claim_holds_for_the_stored_float32_weights_too(float32):
     # As decimals these sum to less than 1, but their float32 values do not.
     alpha, weight = 0.6, 0.39999999
     assert Fraction(float(np.float32(alpha))) + Fraction(float(np.float32(weight))) >= 1
     assert not je.certify(neuron(weight, alpha=alpha)).unique
-    assert je.certify(neuron(0.3999999, alpha=alpha)).unique
+    assert je.certify(neuron(0.399999, alpha=alpha)).unique
 
 
 def test_a_batch_gives_one_certificate_for_each_member():

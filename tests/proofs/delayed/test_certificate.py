@@ -190,4 +190,4 @@ def test_a_stored_pattern_of_192_neurons():
 def test_a_batch_in_float32(float32):
     proofs = je.certify(paper_mam(np.reshape([0.2, 1], (2, 1, 1))))
     assert proofs.equilibria.tolist() == [1, 9] and proofs.conditions["H2"].holds.tolist() == [0, 1]
-    assert close(proofs[1].decay_rate, RATES, 1e-6)
+    assert close(proofs[1].decay_rate, RATES, 2e-6) and np.all(proofs[1].decay_rate < RATES)

@@ -175,10 +175,11 @@ def test_a_trained_network_that_fails_every_global_test():
         assert proof.attracting and proof.error_bound < 1e-9 and proof.basin_radius > 2e-4
 
 
-def test_float32_orbits_are_measured_against_the_exact_network(float32):
+def test_float32_orbits_are_measured_against_the_stored_and_the_typed_network(float32):
     weight, u, state = np.float32([0.3, 0.1, 1 / 7]).tolist()
     proof = je.certify_orbit(neuron(0.3, activation="identity"), [[0.1]], jnp.array([[1 / 7]]))
-    assert 0 <= proof.error_bound - abs(u / (1 - weight) - state) < 1e-14
+    stored, typed = u / (1 - weight), 0.1 / 0.7
+    assert max(abs(stored - state), abs(typed - state)) <= proof.error_bound < 3e-8
     assert proof.attracting
 
 

@@ -155,3 +155,15 @@ def test_bad_patterns_are_named(patterns, options, message):
 def test_bad_cues_are_named(cues, options, message):
     with pytest.raises(ValueError, match=message):
         je.recall(je.memorize([ONES, ONES]), cues, **options)
+
+
+def test_recall_follows_the_networks_own_times_and_sizes(precision):
+    def recalled(delay, decay, weight):
+        W = np.array([[0, 3], [weight, 0]]) * decay
+        mam = je.MAM.from_weights(W, delay, (1, 1), decay, [0.5 * decay, 0])
+        return je.recall(mam, [[1], None], patterns=[[[1]], [[1]]])
+
+    for delay, decay, weight in [(300, 1, 3), (1, 1e-3, 3), (1e-3, 1e3, 3), (1, 1, 1e-5)]:
+        found = recalled(float(delay), decay, weight)
+        assert found.success and found.ts[-1] == pytest.approx(21 * (delay + 1 / decay), rel=1e-5)
+    assert not recalled(300.0, 1, -3).settled
