@@ -58,7 +58,7 @@ from .studies.memories.memory import Memory as Memory
 from .studies.memories.memory import memorize as memorize
 from .studies.memories.recall import Recall as Recall
 from .studies.memories.recall import recall as recall
-from .studies.sweeps.columns import SweepOptions as SweepOptions
+from .studies.sweeps.options import SweepOptions as SweepOptions
 from .studies.sweeps.store import open_sweep as open_sweep
 from .studies.sweeps.sweep import sweep as sweep
 from .studies.sweeps.sweep import sweep_grid as sweep_grid

@@ -23,7 +23,7 @@ from ..core.internals import is_reentrant
 from ..core.progress import progress as progress_bar
 from .batches import Batch
 from .programs import bounded_jit, program, signature
-from .threads import core_count, in_threads, stop_if_cancelled
+from .threads import free_cores, in_threads, stop_if_cancelled
 from .tiles import on_cpu, select
 
 # A core does about this many operations on small arrays in half a second.
@@ -100,8 +100,8 @@ def _chunk_size(cost: Cost, count: int) -> int:
     fewest = count * max(cost.bytes / _CHUNK_BYTES, first_flops / SLICE_FLOPS)
     if fewest <= 1 and count * cost.flops < _MIN_THREADED_FLOPS:
         return count
-    rounds = max(math.ceil(fewest / core_count()), 1)
-    chunk = math.ceil(count / (rounds * core_count()))
+    rounds = max(math.ceil(fewest / free_cores()), 1)
+    chunk = math.ceil(count / (rounds * free_cores()))
     # XLA reads aligned rows in place.
     return chunk + -chunk % 16 if chunk > 64 else chunk
 
@@ -142,7 +142,7 @@ def _run_in_chunks(
     job: AbstractJob, batch: Batch, chunk: int, advance: Callable[[float], None]
 ) -> PyTree:
     shape, count = batch.shape, batch.size
-    host = batch.replace([*map(_on_host, batch.arrays)])
+    host = batch.replace([*map(on_host, batch.arrays)])
     wholes, structures, lock = [], [], threading.Lock()
 
     def solve(first: int, size: int = chunk) -> None:
@@ -170,7 +170,7 @@ def _run_in_chunks(
     return structures[0].unflatten(jax.device_put(shaped, may_alias=True))
 
 
-def _on_host(array: Array | np.ndarray) -> Array | np.ndarray:
+def on_host(array: Array | np.ndarray) -> Array | np.ndarray:
     """NumPy cuts chunks far sooner than JAX, but has no dtype for random keys."""
     return array if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else np.asarray(array)
 

@@ -20,6 +20,11 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def free_cores() -> int:
+    """The cores that `in_threads` would use from this thread. A worker has only its own."""
+    return 1 if hasattr(_worker, "cancelled") else core_count()
+
+
 def in_threads(
     work: Callable[[Item], Done], items: Iterable[Item], together: bool
 ) -> Iterator[Done]:

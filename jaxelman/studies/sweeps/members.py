@@ -1,29 +1,27 @@
 """The members of a sweep: a batch of arguments, and a function that makes a network of each."""
 
 import dataclasses
-import functools
 import hashlib
 import math
-import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import ne
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from ...batching.batches import Batch
-from ...batching.tiles import own_bytes
+from ...batching.jobs import on_host
 from ...core.checks import as_array, float_dtype
 from ...core.fields import trainable
 from ...dynamics.arguments import as_network
+from ...models.base import AbstractModel
 from ...models.delayed import AbstractDelayedNetwork
-from .columns import SweepOptions, essence
 
 MAX_MEMBERS = 2**31 - 1
-_EMBEDDED_BYTES = "jax_embedded_constants_max_bytes"
 _TRACING_NOTE = (
     "sweep_grid calls build with a traced number for each name in the grid. Draw with jax.random, "
     "index jax.numpy arrays, and loop outside the sweep over whatever changes a shape."
@@ -31,7 +29,7 @@ _TRACING_NOTE = (
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Members:
+class SweepMembers:
     """`build(**arguments)` gives one member's network and inputs. The batch is on the host."""
 
     batch: Batch
@@ -50,12 +48,9 @@ class Members:
             for array, own in zip(self.batch.arrays, self.batch.shapes, strict=True)
         ]
 
-    @functools.cached_property
-    def member_bytes(self) -> int:
-        if self.build is _as_given:
-            return own_bytes(self.batch)
-        built = jax.eval_shape(lambda arrays: essence(SweepOptions(), *self.make(arrays)), self.one)
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(built))
+    @property
+    def is_grid(self) -> bool:
+        return self.build is not _as_given
 
     def make(self, arrays: Sequence) -> tuple[Any, Any]:
         try:
@@ -68,32 +63,16 @@ class Members:
             raise TypeError(f"build returned a {found}, but (network, inputs) was expected")
         return built[0], built[1]
 
-    def recipe(self, options: SweepOptions) -> Hashable:
-        """Equal for sweeps that one compiled program can serve."""
-        if self.build is _as_given and options.measure is None:
-            return options, self.batch.skeleton, self.batch.ranks
-        return self._source(options)
-
-    def digest(self, options: SweepOptions) -> str:
-        """Equal only for sweeps with the same table."""
-        digest = hashlib.sha256(self._source(options).encode())
+    def digest(self, code: str) -> str:
+        """A hash of the coordinates and the arrays, and of a text that stands for the code."""
+        digest = hashlib.sha256(code.encode())
         for name, array in [*self.coords.items(), *enumerate(self.batch.arrays)]:
+            if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+                array = np.asarray(jax.random.key_data(array))
             array = array.astype(str) if array.dtype == object else array
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
             digest.update(np.ascontiguousarray(array).view(np.uint8).data)
         return digest.hexdigest()
-
-    def _source(self, options: SweepOptions) -> str:
-        """The user's functions as a program, which shows the values that they close over too."""
-        probe = jax.jit(lambda arrays: essence(options, *self.make(arrays)), keep_unused=True)
-        # Otherwise JAX may pass large constants as arguments, and leave them out of the text.
-        limit = jax.config.values[_EMBEDDED_BYTES]
-        jax.config.update(_EMBEDDED_BYTES, sys.maxsize)
-        try:
-            text = probe.trace(self.one).lower(lowering_platforms=("cpu",)).as_text()
-        finally:
-            jax.config.update(_EMBEDDED_BYTES, limit)
-        return f"{dataclasses.replace(options, measure=None)}\n{text}"
 
 
 def _require_count(shape: tuple[int, ...]) -> None:
@@ -109,7 +88,7 @@ def _as_given(network: Any, inputs: Any) -> tuple[Any, Any]:
 
 def batch_members(
     networks: Any, inputs: Any, coords: Mapping[str, Sequence | ArrayLike] | None
-) -> Members:
+) -> SweepMembers:
     """The members of a network with batch axes, or of a list of networks."""
     listed = list(networks) if isinstance(networks, list | tuple) else [networks]
     if not listed:
@@ -122,18 +101,18 @@ def batch_members(
     else:
         given = inputs if callable(inputs) else as_array("inputs", inputs, (first.size,), dtype), 1
     batch = Batch.of(network=(first, None), inputs=given)
-    arrays = [np.asarray(array) for array in batch.arrays]
+    arrays = [*map(on_host, batch.arrays)]
     if isinstance(networks, list | tuple):
         stacked = _stack(listed)
         arrays[: len(stacked)] = stacked
     batch = batch.replace(arrays)
     batch.check_axes()
     _require_count(batch.shape)
-    return Members(batch, _as_given, _as_coords(coords, batch.shape))
+    return SweepMembers(batch, _as_given, _as_coords(coords, batch.shape))
 
 
-def _stack(networks: list[Any]) -> list[np.ndarray]:
-    def layout(network: Any) -> Any:
+def _stack(networks: Sequence[AbstractModel]) -> list:
+    def layout(network: AbstractModel) -> tuple:
         arrays, others = eqx.partition(network, eqx.is_array)
         return jax.tree.flatten(others), [np.shape(leaf) for leaf in jax.tree.leaves(arrays)]
 
@@ -145,7 +124,8 @@ def _stack(networks: list[Any]) -> list[np.ndarray]:
                 "weights; sweep each structure by itself, or use sweep_grid"
             )
     each = (Batch.of(network=(network, None)).arrays for network in networks)
-    return [np.stack(arrays) for arrays in zip(*each, strict=True)]
+    columns = ([*map(on_host, arrays)] for arrays in zip(*each, strict=True))
+    return [(np if isinstance(one[0], np.ndarray) else jnp).stack(one) for one in columns]
 
 
 def _as_coords(coords: Mapping[str, Sequence | ArrayLike] | None, shape: tuple[int, ...]) -> dict:
@@ -173,7 +153,9 @@ def _as_axes(argument: str, axes: Mapping[str, Sequence | ArrayLike]) -> dict[st
     return arrays
 
 
-def grid_members(build: Callable[..., Any], grid: Mapping[str, Sequence | ArrayLike]) -> Members:
+def grid_members(
+    build: Callable[..., Any], grid: Mapping[str, Sequence | ArrayLike]
+) -> SweepMembers:
     """The members that `build` makes of each point of a grid."""
     if not callable(build):
         raise TypeError(f"build is a {type(build).__name__}, but a function was expected")
@@ -181,12 +163,12 @@ def grid_members(build: Callable[..., Any], grid: Mapping[str, Sequence | ArrayL
     _require_count(tuple(map(len, coords.values())))
     axes = np.meshgrid(*map(_as_numbers, coords, coords.values()), indexing="ij", sparse=True)
     batch = Batch.of(**{name: (axis, 0) for name, axis in zip(coords, axes, strict=True)})
-    members = Members(batch, build, coords)
+    members = SweepMembers(batch, build, coords)
     _require_factors(members)
     return members
 
 
-def _require_factors(members: Members) -> None:
+def _require_factors(members: SweepMembers) -> None:
     """Raise if the grid drives a context factor out of range, where it would just be clipped."""
 
     def factors(*point: ArrayLike) -> PyTree:

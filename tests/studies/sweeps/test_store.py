@@ -1,8 +1,10 @@
+import _thread
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -13,7 +15,10 @@ import xarray as xr
 import zarr
 
 import jaxelman as je
-from jaxelman.studies.sweeps.members import grid_members
+from jaxelman.batching.devices import chunk_size
+from jaxelman.studies.sweeps.members import batch_members, grid_members
+from jaxelman.studies.sweeps.rows import rows_of
+from jaxelman.studies.sweeps.store import Store
 from tests.studies.sweeps.program import GRID, build
 
 ROOT = Path(__file__).parents[3]
@@ -85,7 +90,7 @@ def test_another_sweep_is_refused_and_nothing_is_touched(tmp_path):
 
 def test_the_digest_sees_each_number_of_a_closure_and_which_parameter_is_used():
     def digest(build):
-        return grid_members(build, {"a": [0, 1], "b": [0, 1]}).digest(je.SweepOptions())
+        return rows_of(grid_members(build, {"a": [0, 1], "b": [0, 1]}), je.SweepOptions()).digest()
 
     def looking_up(table, wrap=lambda function: function):
         def weight(index):
@@ -103,13 +108,156 @@ def test_the_digest_sees_each_number_of_a_closure_and_which_parameter_is_used():
     assert digest(lambda a, b: build(1.0, 1.0, a)) != digest(lambda a, b: build(1.0, 1.0, b))
 
 
-def test_a_store_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("version_1.zip"), tmp_path)
-    table = je.open_sweep(tmp_path)  # the logistic map
+def unpack(version, folder):
+    shutil.unpack_archive(Path(__file__).with_name(f"version_{version}.zip"), folder)
+    return folder
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_each_format_opens_and_a_newer_one_is_refused(version, tmp_path):
+    table = je.open_sweep(unpack(version, tmp_path))  # the logistic map
     assert list(table.regime.values) == ["periodic", "subharmonic", "chaotic", "diverged"]
     assert list(table.rate.values) == [2.5, 3.2, 3.9, 4.5]
     assert list(table.period.values) == [1, 2, 0, 0]
     np.testing.assert_allclose(table.exponent[:2], np.log([0.5, 0.4]))
-    zarr.open_group(tmp_path).attrs["jaxelman_sweep"] = {"format": 2}
+    zarr.open_group(tmp_path).attrs["jaxelman_sweep"] = {"format": 3}
     with pytest.raises(ValueError, match="upgrade jaxelman"):
         je.open_sweep(tmp_path)
+
+
+DAMAGE = {
+    "removed": Path.unlink,
+    "emptied": lambda file: file.write_bytes(b""),
+    "cut": lambda file: file.write_bytes(file.read_bytes()[:-3]),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("file", ["regime/c/0", "period/c/0", "output_amplitude/c/0/0"])
+def test_damage_to_format_1_is_pending(damage, file, tmp_path):
+    DAMAGE[damage](unpack(1, tmp_path) / file)
+    table = je.open_sweep(tmp_path)
+    assert (table.regime == "pending").all() and table.exponent.isnull().all()
+
+
+def test_format_1_opens_whole_without_the_files_that_it_never_wrote_and_resumes(tmp_path):
+    # In blocks of one, the member that diverges has no period, residual or exponent.
+    def logistic(rate):
+        return je.from_step(lambda x, u: (rate * x * (1 - x), x), jnp.full(1, 0.3)), [[0.0]]
+
+    whole = je.open_sweep(unpack("1_blocks", tmp_path))
+    assert not (tmp_path / "period/c/3").exists()
+    assert list(whole.regime.values) == ["periodic", "subharmonic", "chaotic", "diverged"]
+    (tmp_path / "period/c/1").unlink()
+    assert list(je.open_sweep(tmp_path).regime.values[:3]) == ["periodic", "pending", "chaotic"]
+    if jax.__version__ not in zarr.open_group(tmp_path).attrs["jaxelman_sweep"]["versions"]:
+        pytest.skip("another release of JAX may trace another program")
+    resumed = je.sweep_grid(logistic, {"rate": [2.5, 3.2, 3.9, 4.5]}, tmp_path)
+    xr.testing.assert_allclose(resumed, whole, atol=1e-9)
+    xr.testing.assert_identical(je.open_sweep(tmp_path), resumed)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    je.sweep_grid(build, GRID, store := tmp_path_factory.mktemp("store"), chunk_size=20)
+    return store
+
+
+@pytest.mark.parametrize(
+    "file, damage",
+    [
+        ("period/c/4/0/0", DAMAGE["removed"]),
+        ("regime/c/4/0/0", DAMAGE["emptied"]),
+        ("output_amplitude/c/4/0/0/0", DAMAGE["cut"]),
+        ("jaxelman/checksum/c/4/0/0", DAMAGE["removed"]),
+        ("exponent/c/4/0/0", lambda file: shutil.copy(file.parents[2] / "5/0/0", file)),
+    ],
+)
+def test_a_damaged_block_is_pending_until_the_sweep_resumes(
+    file, damage, finished, unbroken, tmp_path
+):
+    store = shutil.copytree(finished, tmp_path / "store")
+    damage(store / file)
+    table = je.open_sweep(store)
+    assert (table.regime[4] == "pending").all() and table.exponent[4].isnull().all()
+    xr.testing.assert_identical(table.drop_isel(gain=4), unbroken.drop_isel(gain=4))
+    xr.testing.assert_identical(je.sweep_grid(build, GRID, store), unbroken)
+    xr.testing.assert_identical(je.open_sweep(store), unbroken)
+
+
+def test_resuming_repairs_a_coordinate_and_the_description_of_an_array(
+    finished, unbroken, tmp_path
+):
+    store = shutil.copytree(finished, tmp_path / "store")
+    DAMAGE["cut"](store / "period/zarr.json")
+    assert (je.open_sweep(store).regime == "pending").all()
+    (store / "gain/c/0").unlink()
+    with pytest.raises(ValueError, match="lost the values of 'gain'"):
+        je.open_sweep(store)
+    je.sweep_grid(build, GRID, store)
+    xr.testing.assert_identical(je.open_sweep(store), unbroken)
+
+
+def test_a_reader_sees_whole_rows_while_two_sweeps_start_at_once(unbroken, tmp_path, monkeypatch):
+    (tmp_path / "lost+found").mkdir()  # as at a mount point
+    monkeypatch.chdir(tmp_path)
+    folder, reads = tmp_path.stat().st_ino, 0
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(je.sweep_grid, build, GRID, ".", chunk_size=20) for _ in range(2)]
+        while not (reads and all(run.done() for run in runs)):
+            if all(run.done() for run in runs) or (tmp_path / "regime/c").exists():
+                table, reads = je.open_sweep("."), reads + 1
+                done = table.regime.values != "pending"
+                for name in table:
+                    np.testing.assert_array_equal(
+                        table[name].values[done], unbroken[name].values[done]
+                    )
+    for table in (*(run.result() for run in runs), je.open_sweep(".")):
+        xr.testing.assert_identical(table, unbroken)
+    assert tmp_path.stat().st_ino == folder
+
+
+def test_any_names_and_coordinates_are_kept(tmp_path):
+    names = "peak/mean", "../up", "zarr.json", "Period", "jaxelman", "", "c", "τ" * 200
+    coords = {
+        "w/w0": ["a/b", "ü"],
+        "day": np.array(["2024-01-01"], "datetime64[ns]"),
+        "on": [False],
+    }
+    networks = je.Elman.from_weights(np.reshape([0.5, -2], (2, 1, 1, 1, 1)), [[1.0]])
+
+    def measure(network, inputs, state):
+        return {name: state + index for index, name in enumerate(names)} | {"high": state[0] > 0}
+
+    table = je.sweep(networks, [[0.1]], tmp_path / "store", coords=coords, measure=measure)
+    xr.testing.assert_identical(je.open_sweep(tmp_path / "store"), table)
+    assert {*names} < {*table} and [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+def test_costly_members_get_small_chunks():
+    def most_in_a_chunk(size, **options):
+        networks = je.Elman.from_weights(np.zeros((12_000, size, size)), np.ones((size, 1)))
+        rows = rows_of(batch_members(networks, [[1.0]], None), je.SweepOptions(**options))
+        return chunk_size(rows.cost(), 12_000, 1.0, rows.cost_is_guess)
+
+    def looping(network, inputs, state):
+        return jax.lax.fori_loop(0, 10**8, lambda _, x: jnp.sin(x), state)
+
+    # A core takes about 20 ms for 17 chaotic runs of 16 neurons, and a second for that loop.
+    assert most_in_a_chunk(16, starts=16) < 100 < most_in_a_chunk(2)
+    assert most_in_a_chunk(2, measure=looping) < 10
+
+
+def test_ctrl_c_ends_a_sweep_and_keeps_what_is_finished(unbroken, tmp_path, monkeypatch):
+    note, saves = Store.note, iter(range(100))
+
+    def note_and_interrupt(store, members):
+        note(store, members)
+        if next(saves) == 0:
+            _thread.interrupt_main()
+
+    monkeypatch.setattr(Store, "note", note_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        je.sweep_grid(build, GRID, tmp_path, chunk_size=20)
+    assert 0 < (je.open_sweep(tmp_path).regime == "pending").mean() < 1
+    xr.testing.assert_identical(je.sweep_grid(build, GRID, tmp_path), unbroken)

@@ -8,11 +8,17 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import jaxelman as je
+from jaxelman.batching.programs import program
+from jaxelman.dynamics.attractors.regimes import follow
 from tests.dynamics.cases import column, ensemble, jacobians, neuron, run_periods
 
 
 def logistic(rate):
     return je.from_step(lambda x, u: (rate * x * (1 - x), x), jnp.full(1, 0.3)), column(0)
+
+
+def state_of(network, inputs, state):
+    return state[0]
 
 
 def leaky(alpha):
@@ -112,6 +118,31 @@ def test_a_changed_closure_is_not_served_from_a_cache():
     assert_allclose(ends(), [[0.3], [0.6]])
 
 
+def test_a_step_is_swept_as_it_behaves_now_and_a_new_float_compiles_nothing(tmp_path, float32):
+    settings = {}
+
+    def step(key, state, u):
+        return settings["gain"] * state + jax.random.normal(key, (1,)), state
+
+    def swept(gain):
+        settings["gain"] = gain
+        network = je.from_step(jax.tree_util.Partial(step, jax.random.key(0)), jnp.zeros(1))
+        table = je.sweep(network, np.zeros((70, 1, 1)), tmp_path / str(gain), measure=state_of)
+        assert_allclose(table.exponent, np.log(gain), atol=1e-4)
+        return table.measure * (1 - gain)
+
+    drawn = float(jax.random.normal(jax.random.key(0), (1,))[0])
+    assert_allclose(swept(0.1), drawn, rtol=1e-4)
+    programs = program.cache_info().misses
+    assert_allclose(swept(0.5), drawn, rtol=1e-4)
+    assert program.cache_info().misses == programs
+    # The chunks run in threads, which must draw as this one does.
+    with jax.threefry_partitionable(False), jax.numpy_rank_promotion("raise"), jax.debug_nans():
+        other = float(jax.random.normal(jax.random.key(0), (1,))[0])
+        assert_allclose(swept(0.25), other, rtol=1e-4)
+    assert other != drawn
+
+
 def test_delayed_networks_show_where_each_history_ends():
     # x' = -x + w tanh x(t - 2) rests at 0, has two resting places, or oscillates.
     networks = je.DelayedNetwork.from_weights(np.reshape([0.5, 2, -3], (3, 1, 1, 1)), 2.0)
@@ -144,8 +175,6 @@ def test_bad_arguments_are_named(call, message):
 
 
 def test_the_hot_paths_lower_for_cuda_without_the_host(monkeypatch):
-    from jaxelman.studies.sweeps.columns import SweepOptions, describe
-
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     # diffrax checks the output times once, before the run, by a callback that export refuses.
     monkeypatch.setattr("equinox.internal.error_if", lambda value, *_: value)
@@ -154,7 +183,7 @@ def test_the_hot_paths_lower_for_cuda_without_the_host(monkeypatch):
     def work(A, B):
         network = je.Elman.from_weights(A, B)
         delayed = je.simulate(je.DelayedNetwork.from_weights(A, 1.0), B[:, 0], [1.0]).ys
-        return describe(SweepOptions(), network, u), je.periodic_orbit(network, u).states, delayed
+        return follow(network, u), je.periodic_orbit(network, u).states, delayed
 
     text = jax.export.export(jax.jit(jax.vmap(work)), platforms=["cuda"])(A, B).mlir_module()
     assert "stablehlo.while" in text

@@ -1,0 +1,176 @@
+"""What a sweep computes for each member: its row of the table.
+
+A chunk takes three steps. A compiled program builds its networks, a solver follows them to their
+attractors in slices, and a second program computes the further columns there.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from ...batching.devices import Answers, Indices, map_members
+from ...batching.jobs import Cost
+from ...batching.programs import bounded_jit
+from ...batching.tiles import own_bytes
+from ...dynamics.attractors.delayed import InitialValueProblem, follow_delayed
+from ...dynamics.attractors.regimes import Fate, attractor_labels, follow
+from .members import SweepMembers
+from .options import SweepOptions
+from .recipe import Columns, Recipe, refuse_names
+
+Types = dict[str, jax.ShapeDtypeStruct]
+
+# A chaotic run lasts about this many transients, counting its steps with a tangent twice.
+_TRANSIENTS_A_RUN = 1.5
+_LEAST_PERIODS = 128  # of a transient
+# `follow_delayed` yields rows as they finish, so a chunk's cost only has to bound its size.
+_DELAYED_FLOPS = 2**22
+_MEASURED_AT_ONCE = 32  # delayed members, which finish a few at a time
+
+
+class AbstractRows(abc.ABC):
+    """The rows of one sweep."""
+
+    def __init__(self, members: SweepMembers, options: SweepOptions, recipe: Recipe):
+        self.members, self.options, self.recipe = members, options, recipe
+        self.survey = recipe.survey()
+        if taken := recipe.further_types.keys() & self.own_types.keys():
+            refuse_names(taken)
+
+    @property
+    @abc.abstractmethod
+    def own_types(self) -> Types:
+        """One member's entry in each column that the solver fills."""
+
+    @abc.abstractmethod
+    def cost(self) -> Cost:
+        """What a member takes if its run does not settle."""
+
+    @abc.abstractmethod
+    def compute(self, size: int, chunk: range) -> Iterator[tuple[Indices, Answers]]:
+        """Yield the chunk's members with their rows. Chunks of one `size` share their programs."""
+
+    @property
+    def types(self) -> Types:
+        return self.own_types | self.recipe.further_types
+
+    @property
+    def cost_is_guess(self) -> bool:
+        """Whether the user's step or measure holds work that cannot be counted."""
+        is_measured = self.options.measure is not None
+        return self.survey.step.is_guess or (is_measured and self.survey.whole.is_guess)
+
+    def digest(self) -> str:
+        """Equal only for sweeps with the same table."""
+        options = dataclasses.replace(self.options, measure=None)
+        return self.members.digest(f"{options}\n{self.recipe.digest()}")
+
+    def _member_bytes(self) -> int:
+        """The size of one member's arguments and of its row."""
+        built = _bytes(self.recipe.argument_types)
+        given = built if self.members.is_grid else own_bytes(self.members.batch)
+        return given + _bytes(self.types)
+
+    def _padded(self, size: int, chunk: range) -> Indices:
+        """Spare places go to the next members, whose rows are dropped."""
+        return np.arange(chunk.start, chunk.start + size) % self.members.batch.size
+
+
+class _DiscreteRows(AbstractRows):
+    @property
+    def own_types(self) -> Types:
+        dtype = self.recipe.state.dtype
+        types = {
+            "regime": jax.ShapeDtypeStruct((), np.int8),
+            "period": jax.ShapeDtypeStruct((), np.int32),
+            "exponent": jax.ShapeDtypeStruct((), dtype),
+            "residual": jax.ShapeDtypeStruct((), dtype),
+            "output_amplitude": jax.ShapeDtypeStruct((self.survey.outputs,), dtype),
+        }
+        counted = {"attractors": jax.ShapeDtypeStruct((), np.int16)}
+        return types | counted if self.options.starts else types
+
+    def cost(self) -> Cost:
+        runs, period = self.options.starts + 1, self.recipe.argument_types["inputs"].shape[0]
+        steps = _TRANSIENTS_A_RUN * max(self.options.transient, _LEAST_PERIODS * period)
+        flops = runs * steps * self.survey.step.flops + self.survey.whole.flops
+        pairs = runs**2  # of runs, to tell their attractors apart
+        size = self._member_bytes() + runs * _bytes(self.recipe.state) + pairs
+        return Cost(size, flops)
+
+    def compute(self, size: int, chunk: range) -> Iterator[tuple[Indices, Answers]]:
+        members = self._padded(size, chunk)
+        rows = map_members(self._row, self.members.batch, members)
+        yield members[: len(chunk)], {name: column[: len(chunk)] for name, column in rows.items()}
+
+    def _row(self, arrays: list[Array]) -> Columns:
+        built = self.recipe.build(arrays)
+        network, inputs = built["network"], built["inputs"]
+        attractors = follow(network, inputs, built["starts"], self.options.transient)
+        columns, state = _attractor_columns(len(inputs), attractors)
+        return columns | self.recipe.further(arrays, state)
+
+
+class _DelayedRows(AbstractRows):
+    @property
+    def own_types(self) -> Types:
+        regime = jax.ShapeDtypeStruct((), np.int8)
+        return {"regime": regime, "end": self.recipe.state, "output_amplitude": self.recipe.state}
+
+    def cost(self) -> Cost:
+        return Cost(self._member_bytes(), _DELAYED_FLOPS)
+
+    def compute(self, size: int, chunk: range) -> Iterator[tuple[Indices, Answers]]:
+        def build(arrays: list[Array]) -> InitialValueProblem:
+            return self.recipe.build(arrays)["problem"]
+
+        batch, members = self.members.batch, self._padded(size, chunk)
+        for done, found in follow_delayed(build, batch, members, len(chunk), self.options.duration):
+            rows = {"regime": found.regime, "end": found.end, "output_amplitude": found.amplitude}
+            yield done, rows | self._measure(done, found.end)
+
+    def _measure(self, members: Indices, ends: Float[np.ndarray, "members n"]) -> Answers:
+        if not self.recipe.further_types:
+            return {}
+        count, batch = len(members), self.members.batch
+        shape = math.ceil(count / _MEASURED_AT_ONCE), _MEASURED_AT_ONCE
+        parts = [
+            map_members(self.recipe.further, batch, members[group], ends[group])
+            for group in np.resize(np.arange(count), shape)
+        ]
+        return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}
+
+
+def rows_of(members: SweepMembers, options: SweepOptions) -> AbstractRows:
+    recipe = Recipe.trace(members, options)
+    is_delayed = "problem" in recipe.argument_types
+    return (_DelayedRows if is_delayed else _DiscreteRows)(members, options, recipe)
+
+
+def _bytes(types: PyTree[jax.ShapeDtypeStruct]) -> int:
+    leaves = (leaf for leaf in jax.tree.leaves(types) if isinstance(leaf, jax.ShapeDtypeStruct))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+
+
+@bounded_jit(static=1)
+def _attractor_columns(period: int, found: Fate) -> tuple[Columns, Float[Array, " n"]]:
+    """The columns and the state of the run from rest, which is the first if there are several."""
+    columns = {}
+    if found.regime.ndim:
+        is_first = attractor_labels(found) == jnp.arange(len(found.regime))
+        columns["attractors"] = is_first.sum(dtype=jnp.int16)
+        found = jax.tree.map(lambda leaf: leaf[0], found)
+    columns |= {
+        "regime": found.regime,
+        "period": found.multiple * period,
+        "exponent": found.exponent,
+        "residual": found.residual,
+        "output_amplitude": found.amplitude,
+    }
+    return columns, found.state

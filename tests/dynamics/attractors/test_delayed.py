@@ -1,0 +1,72 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxelman as je
+
+HOPF = 2 * np.pi / 3**1.5  # the delay at which x' = -x - 2 tanh x(t - delay) starts to oscillate
+ROOT = 1.915008048  # of x = 2 tanh x
+
+# weight, delay, decay, bias, history, regime
+NEURONS = {
+    "long delay": (-2, 100, 1, 0, 0.5, "oscillating"),
+    "longer delay": (-2, 300, 1, 0, 0.5, "oscillating"),
+    "long delay, weak": (-0.9, 120, 1, 0, 0.5, "equilibrium"),
+    "slow neuron": (2e-3, 1, 1e-3, 0, 0.5, "equilibrium"),
+    "fast neuron": (-2e3, 2e-3, 1e3, 0, 0.5, "oscillating"),
+    "slow decay": (-2, 0.98 * HOPF, 1, 0, 0.5, "equilibrium"),
+    "slow growth": (-2, 1.02 * HOPF, 1, 0, 1e-3, "oscillating"),
+    "slower decay": (-2, 0.9995 * HOPF, 1, 0, 0.01, "unresolved"),
+    "on an unstable focus": (-2, 2, 1, 0, 0, "oscillating"),
+    "on a saddle": (2, 2, 1, 0, 0, "equilibrium"),
+    "on a stable rest": (-2, 0.5, 1, 0, 0, "equilibrium"),
+    "drift": (0, 1, 0, 0.1, 0.5, "diverged"),
+}
+
+
+def sweep(cases, **options):
+    weight, delay, decay, bias, history = np.array([NEURONS[name][:-1] for name in cases]).T
+    networks = je.DelayedNetwork.from_weights(
+        weight[:, None, None], delay[:, None, None], decay[:, None], bias[:, None]
+    )
+    return je.sweep(networks, history[:, None], coords={"case": [*cases]}, **options)
+
+
+@pytest.mark.optimised
+def test_each_run_is_as_long_as_its_network_needs(precision):
+    table = sweep(NEURONS)
+    assert table.regime.to_series().to_dict() == {name: row[-1] for name, row in NEURONS.items()}
+    amplitudes = table.output_amplitude.sel(case=["long delay", "longer delay"])
+    assert_allclose(amplitudes, ROOT, atol=1e-3)
+    ends = table.end.sel(case=["slow neuron", "on a saddle", "on a stable rest"])
+    assert_allclose(ends[:, 0], [ROOT, ROOT, 0], atol=1e-3)
+
+
+def test_a_given_duration_that_is_too_short_resolves_nothing():
+    table = sweep([name.replace("fast", "slow") for name in NEURONS], duration=200)
+    for name, regime in table.regime.to_series().items():
+        assert regime in (NEURONS[name][-1], "unresolved")
+    assert table.regime.sel(case="longer delay") == "unresolved"
+    assert table.regime.sel(case="on an unstable focus") == "oscillating"
+    assert_allclose(table.end.sel(case="longer delay"), -2 * np.tanh(0.5), atol=1e-5)
+
+
+def test_each_neuron_is_judged_on_its_own_scale(float32):
+    # The first neuron rests far out. The second is the usual one, in units of `scale`.
+    def build(scale, delay):
+        network = je.DelayedNetwork.from_weights(
+            jnp.diag(jnp.array([0, -2 * scale])),
+            delay,
+            bias=[1e5, 0],
+            activation=lambda x: jnp.tanh(x / scale),
+        )
+        return network, lambda t: jnp.array([0, scale * jnp.cos(t)])
+
+    scales = [1e-6, 1, 1e3]
+    table = je.sweep_grid(
+        build, {"scale": scales, "delay": [0.5, 20]}, measure=lambda *given: given[2][0]
+    )
+    assert table.regime.values.tolist() == [["equilibrium", "oscillating"]] * 3
+    assert_allclose(table.output_amplitude[:, 1, 1] / table.scale, ROOT, rtol=2e-3)
+    assert_allclose(table.measure, 1e5, rtol=1e-4)
