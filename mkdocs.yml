@@ -22,7 +22,7 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - Models: [networks.md, layered.md, importing.md, delays.md, saving.md]
+  - Models: [networks.md, layered.md, importing.md, delays.md, extending.md, saving.md]
   - Tasks:
       - orbits.md
       - sweeps.md

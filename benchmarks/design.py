@@ -13,10 +13,11 @@ import numpy as np
 
 import jaxelman as je
 from jaxelman.batching.batches import Batch
+from jaxelman.batching.jobs import run
 from jaxelman.studies.design.arguments import as_problem
 from jaxelman.studies.design.design import solve
-from jaxelman.studies.design.problem import Problem
-from jaxelman.studies.design.search import Budget, descend_all, open_search
+from jaxelman.studies.design.problem import DesignProblem
+from jaxelman.studies.design.search import Budget, RoundJob, open_search
 from jaxelman.studies.optimise.descent import Point
 
 from .timing import best_times, print_header, print_row
@@ -25,14 +26,14 @@ UNITS, PERIOD, CHANNELS, RESTARTS, ERROR = 16, 32, 2, 4, 1e-5
 STEPS = np.int32(8000)
 
 
-class BurnIn(Problem):
+class BurnIn(DesignProblem):
     """The same problem, with derivatives taken through a run from rest."""
 
     periods: int = eqx.field(static=True)
     way: str = eqx.field(static=True)
 
     def evaluate(self, x, warm):
-        def run(x):
+        def loss_of(x):
             inputs = jnp.tile(self.inputs(x), (self.periods, 1))
             if "scan" in self.way:
                 end, outputs = jax.lax.scan(lambda s, u: self.network.step(s, u), self.rest, inputs)
@@ -42,7 +43,7 @@ class BurnIn(Problem):
             return residuals if self.second_order else residuals @ residuals, (residuals, end)
 
         differentiate = jax.jacfwd if "forward" in self.way else jax.jacrev
-        slope, (residuals, end) = differentiate(run, has_aux=True)(x)
+        slope, (residuals, end) = differentiate(loss_of, has_aux=True)(x)
         loss, warm = residuals @ residuals, warm._replace(state=end)
         if self.second_order:
             return Point(x, loss, 2 * residuals @ slope, 2 * slope.T @ slope, warm)
@@ -65,12 +66,17 @@ def shortest_burn_in(network, inputs, target):
     return int(np.argmax(abs(outputs - target).max((1, 2)) < ERROR / 2)) + 1
 
 
+def as_batch(problem, rtol, key):
+    budget = Budget(STEPS, key, rtol)
+    return Batch.of(problem=(problem, None), initial=(None, 2), budget=(budget, None))
+
+
 def first_round(problem, rtol, key):
     """The descent alone as a function, and the megabytes that XLA plans for its buffers."""
-    packed = Batch.of(problem=(problem, None))
-    arguments = packed, open_search(packed, None, key, count=RESTARTS), Budget(rtol, STEPS), key
-    program = descend_all.lower(*arguments).compile()
-    return lambda: descend_all(*arguments), program.memory_analysis().temp_size_in_bytes / 1e6
+    batch, job = as_batch(problem, rtol, key), RoundJob.of(problem, RESTARTS)
+    batch = batch.extend("state", open_search(RESTARTS, batch))
+    program = jax.jit(job.begin).lower(batch).compile()
+    return lambda: run(job, batch), program.memory_analysis().temp_size_in_bytes / 1e6
 
 
 def compare(alpha, gain, second_order, ways):
@@ -85,13 +91,13 @@ def compare(alpha, gain, second_order, ways):
     rtol = ERROR / 2 / jnp.sqrt(own.target_power)
 
     def solver(problem):
-        batch = Batch.of(problem=(problem, None), initial=(None, 2), rtol=(rtol, 0))
-        return lambda: solve(batch, STEPS, key, RESTARTS)
+        batch = as_batch(problem, rtol, key)
+        return lambda: solve(batch, RESTARTS)
 
     solvers = {name: solver(problem) for name, problem in problems.items()}
     rounds = {name: first_round(problem, rtol, key) for name, problem in problems.items()}
     calls = best_times(solvers, repeats=25)
-    descents = best_times({name: run for name, (run, _) in rounds.items()}, repeats=25)
+    descents = best_times({name: call for name, (call, _) in rounds.items()}, repeats=25)
     optimiser = "Levenberg-Marquardt" if second_order else "L-BFGS"
     columns = "Derivatives", "Steps", "Error", "Call, ms", "Ratio", "Descent, ms", "Ratio", "MB"
     print_header(f"{optimiser} at a rate of {rate:.3f}, burn-in of {periods} periods", *columns)

@@ -77,6 +77,14 @@ class Batch:
     def replace(self, arrays: list[Any]) -> "Batch":
         return Batch(arrays, self.ranks, self.skeleton)
 
+    def extend(self, name: str, tree: PyTree) -> "Batch":
+        """With one more argument, all of whose arrays lead with this batch's whole shape."""
+        arrays, structure = jax.tree.flatten(tree)
+        axes = len(self.shape)
+        ranks = tuple(array.ndim - axes for array in arrays)
+        skeleton = *self.skeleton, (name, structure, (None,) * len(arrays))
+        return Batch([*self.arrays, *arrays], self.ranks + ranks, skeleton)
+
     def unpack(self, arrays: list | None = None) -> dict[str, PyTree]:
         """The arguments by name, with `arrays` in place of their own if given."""
         supply = iter(self.arrays if arrays is None else arrays)

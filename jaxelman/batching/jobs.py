@@ -41,6 +41,7 @@ class Cost(NamedTuple):
     bytes: int  # of its own arguments and its answer
     flops: float  # of all its work, if it is a typical one
     first_flops: float | None = None  # of `begin`, if the stages do most of the work
+    vectorises: bool = True  # if not, members gain nothing from sharing a chunk
 
 
 class Work(NamedTuple):
@@ -96,6 +97,8 @@ def run(job: AbstractJob, batch: Batch, progress: bool | None = None) -> PyTree:
 
 def _chunk_size(cost: Cost, count: int) -> int:
     """Equal chunks, and as many for each core."""
+    if not cost.vectorises:
+        return 1
     first_flops = cost.flops if cost.first_flops is None else cost.first_flops
     fewest = count * max(cost.bytes / _CHUNK_BYTES, first_flops / SLICE_FLOPS)
     if fewest <= 1 and count * cost.flops < _MIN_THREADED_FLOPS:

@@ -28,7 +28,7 @@ def compiler_options() -> dict[str, Any] | None:
     return _CPU_OPTIONS if on_cpu() else None
 
 
-def signature(tree: PyTree) -> Hashable:
+def signature(tree: PyTree) -> tuple[Hashable, tuple]:
     """What tells apart the programs for these arguments: their structure and shapes."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)

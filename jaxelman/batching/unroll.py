@@ -1,13 +1,18 @@
 """Choose, from sizes, how a batch of networks runs over its inputs."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+import numpy as np
+from jaxtyping import Array, Float, PyTree
 
+from ..core.progress import progress
 from .batches import Batch
+from .jobs import SLICE_FLOPS
+from .threads import stop_if_cancelled
 from .tiles import tile_of
 
 # With this many state entries in a batch, each step is a large product already. Computing the
@@ -15,15 +20,65 @@ from .tiles import tile_of
 _MIN_WIDE_ENTRIES = 8192
 # At least this many networks, with at most this many state entries each, run fastest as a tile.
 _MIN_TILE_NETWORKS, _MAX_TILE_STATE = 64, 32
+# A step of a loop takes as long as this many operations, however small the network.
+_STEP_OVERHEAD = 64
+# Large products run far quicker than a slice allows for, so a run of this many stays in one piece.
+_SLICES_IN_ONE_PIECE = 4
 
 # Called as `unroll(network, inputs, state)`, with a flat state. Returns the outputs and the state.
 Unroll = Callable[..., tuple[PyTree, PyTree]]
 
 
+def step_flops(network: PyTree) -> int:
+    """Roughly the operations in one step of one network: two for each number that it holds."""
+    batch = Batch.of(network=(network, None))
+    return _step_flops([array.shape for array in batch.arrays], batch.ranks)
+
+
+def _step_flops(shapes: Sequence[tuple[int, ...]], ranks: Sequence[int]) -> int:
+    pairs = zip(shapes, ranks, strict=True)
+    return _STEP_OVERHEAD + 2 * sum(math.prod(shape[len(shape) - rank :]) for shape, rank in pairs)
+
+
+@functools.lru_cache(maxsize=256)
+def piece_length(shapes: tuple[tuple[int, ...], ...], ranks: tuple[int, ...]) -> int:
+    """How many steps of a batch's run may pass before Python has a turn, to hear Ctrl-C.
+
+    Args:
+        shapes: Those of the batch's arrays, of which the inputs come first.
+        ranks: Their ranks for one member.
+    """
+    batch_axes = (shape[: len(shape) - rank] for shape, rank in zip(shapes, ranks, strict=True))
+    members = max(math.prod(np.broadcast_shapes(*batch_axes)), 1)
+    flops = members * _step_flops(shapes[1:], ranks[1:])
+    return max(_SLICES_IN_ONE_PIECE * SLICE_FLOPS // flops, 1)
+
+
+def unroll_in_pieces(
+    unroll: Callable[[Array, PyTree], tuple[PyTree, PyTree]],
+    inputs: Float[Array, "*batch time r"],
+    length: int,
+    time_axis: int,
+) -> tuple[PyTree, PyTree]:
+    """Join the runs `unroll(piece, state)` over pieces of at most `length` steps.
+
+    The first piece gets None as its state. In the outputs, time lies along `time_axis`.
+    """
+    pieces, state, time = [], None, inputs.shape[-2]
+    with progress("running", time) as advance:
+        for start in range(0, time, length):
+            stop_if_cancelled()
+            piece = jax.lax.dynamic_slice_in_dim(inputs, start, min(length, time - start), -2)
+            outputs, state = jax.block_until_ready(unroll(piece, state))
+            pieces.append(outputs)
+            advance(length)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, time_axis), *pieces), state
+
+
 def unroll_batch(
     batch: Batch, by_steps: Unroll, by_parts: Unroll, takes_lanes: bool
 ) -> tuple[PyTree, PyTree]:
-    """Run each member of a batch of `network`, `inputs` and `state`.
+    """Run each member of a batch of `inputs`, `network` and `state`.
 
     Args:
         batch: The members' arguments.

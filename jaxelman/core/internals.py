@@ -46,3 +46,8 @@ def torch_forward_hooks(module: Any) -> tuple[list[Callable], list[Callable]]:
     before = shared._global_forward_pre_hooks | module._forward_pre_hooks
     after = shared._global_forward_hooks | module._forward_hooks
     return list(before.values()), list(after.values())
+
+
+def with_last_gradient(lbfgs_state: Any, gradient: jax.Array) -> Any:
+    """Make optax's L-BFGS take its next change of gradient from `gradient`, as damping needs."""
+    return lbfgs_state._replace(updates=gradient)

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..batching.batches import Batch, take_networks
 from ..batching.programs import program, signature
-from ..batching.unroll import unroll_batch
+from ..batching.unroll import piece_length, unroll_batch, unroll_in_pieces
 from ..core.checks import as_array, as_sequence, float_dtype
 from ..core.contexts import is_transformed, standard_modes
 from ..core.fields import Declaration, construct, declarations, field_values
@@ -112,8 +112,8 @@ class AbstractNetwork(AbstractModel):
             from .traced import trace_network  # which builds on this class
 
             network = trace_network(self, inputs, own_unroll=True)
-        batch = Batch.of(network=(network, None), inputs=(inputs, 2), state=(state, 1))
-        return program(_run, (), signature(batch), not is_transformed())(batch)
+        in_pieces = type(self).unroll is AbstractNetwork.unroll
+        return _unroll(network, inputs, state, in_pieces)
 
     def __hash__(self) -> int:
         # `jax.jit(network)` hashes its function, and the arrays in a network cannot be hashed.
@@ -232,10 +232,31 @@ def unroll_by_parts(
     return network.unroll_by_parts(inputs, network.unflatten_state(state))  # pyright: ignore[reportAttributeAccessIssue]
 
 
+def _unroll(
+    network: AbstractNetwork, inputs: Array, state: Array | None, in_pieces: bool
+) -> tuple[PyTree, PyTree]:
+    """Run a batch. If it may be run `in_pieces`, a long eager run is."""
+    batch = Batch.of(inputs=(inputs, 2), network=(network, None), state=(state, 1))
+    (structure, shapes), eager = signature(batch), not is_transformed()
+    if in_pieces and eager and inputs.shape[-2] > (length := piece_length(shapes, batch.ranks)):
+
+        def go_on(piece: Array, last: PyTree | None) -> tuple[PyTree, PyTree]:
+            start = state if last is None else _flatten_states(last, len(batch.shape))
+            return _unroll(network, piece, start, False)
+
+        return unroll_in_pieces(go_on, inputs, length, time_axis=len(batch.shape))
+    return program(_unroll_program, (), (structure, shapes), eager)(batch)
+
+
+def _flatten_states(states: PyTree, batch_axes: int) -> Float[Array, "*batch n"]:
+    leaves = jax.tree.leaves(states)
+    return jnp.concatenate([leaf.reshape(*leaf.shape[:batch_axes], -1) for leaf in leaves], -1)
+
+
 @standard_modes
-def _run(batch: Batch) -> tuple[PyTree, PyTree]:
-    network, inputs, state = batch.unpack().values()
+def _unroll_program(batch: Batch) -> tuple[PyTree, PyTree]:
+    inputs, network, state = batch.unpack().values()
     if state is None:
         state = flatten_state(network.rest_state).astype(inputs.dtype)
-        batch = Batch.of(network=(network, None), inputs=(inputs, 2), state=(state, 1))
+        batch = Batch.of(inputs=(inputs, 2), network=(network, None), state=(state, 1))
     return unroll_batch(batch, unroll_by_steps, unroll_by_parts, steps_in_lanes(network))

@@ -96,14 +96,14 @@ class TracedActivations(AbstractNetwork):
     def step(
         self, state: Float[Array, "n *#lanes"], u: Float[Array, "r *#lanes"]
     ) -> tuple[Array, Array]:
-        return self._bound().step(state, u)
+        return self.bound().step(state, u)
 
     def unroll_by_parts(
         self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:
-        return self._bound().unroll_by_parts(inputs, state)
+        return self.bound().unroll_by_parts(inputs, state)
 
-    def _bound(self) -> Any:
+    def bound(self) -> Any:
         """The network with its activations. They hold tracers, so it must not cross a `jit`."""
         closures = iter(self.closures)
 

@@ -3,11 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxelman.batching.linalg import solve
-from jaxelman.core.internals import is_reentrant, literals_as_constants, torch_forward_hooks
+from jaxelman.core.internals import (
+    is_reentrant,
+    literals_as_constants,
+    torch_forward_hooks,
+    with_last_gradient,
+)
 
 
 def test_the_floats_of_a_jaxpr_can_be_made_constants():
@@ -35,3 +41,11 @@ def test_the_hooks_of_a_pytorch_module_are_found():
     ):
         assert torch_forward_hooks(module) == ([any, min], [all, max])
     assert torch_forward_hooks(module) == ([], [])
+
+
+def test_lbfgs_learns_from_the_gradient_that_it_is_given():
+    lbfgs = optax.scale_by_lbfgs()
+    _, state = lbfgs.update(jnp.array([7.0]), lbfgs.init(jnp.zeros(1)), jnp.zeros(1))
+    # From a gradient of 1 to one of 5 over a step of 1, the curvature is 4.
+    state = with_last_gradient(state, jnp.ones(1))
+    assert lbfgs.update(jnp.array([5.0]), state, jnp.ones(1))[0] == 5 / 4

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 
 import jaxelman as je
 from jaxelman.batching.programs import program
+from jaxelman.batching.unroll import piece_length
+from jaxelman.models import base
 
 RNG = np.random.default_rng(0)
 A, B, C, D = (0.5 * RNG.normal(size=shape) for shape in [(3, 3), (3, 2), (2, 3), (2, 2)])
@@ -192,6 +194,28 @@ def test_sparse_weights_are_refused_at_once(sparse):
     ):
         with pytest.raises(TypeError, match="is a sparse matrix"):
             build(sparse())
+
+
+def test_runs_of_mixed_scale_follow_the_equations(precision):
+    rng = np.random.default_rng(1)
+    for _ in range(10):
+        unit, scales = 10 ** rng.uniform(-6, 6), 10 ** rng.uniform(-6, 6, 2)
+        weights, alpha = 0.3 * rng.normal(size=(3, 3)), rng.uniform(0, 0.5)
+        network = je.Elman.from_weights(weights, B / scales, unit * C, alpha, BIASES["hidden_bias"])
+        expected = by_the_equations(weights, INPUTS, alpha)[0] - BIASES["output_bias"]
+        outputs = network(scales * INPUTS)[0]
+        assert outputs.dtype == precision
+        assert_allclose(outputs / unit, expected, atol=100 * np.finfo(precision).eps)
+
+
+def test_a_long_run_goes_in_pieces_that_an_interrupt_can_end(monkeypatch):
+    monkeypatch.setattr(base, "piece_length", lambda *_: 4)
+    outputs, state = elman(alpha=[0.9, 0.0])(INPUTS)
+    expected, end = by_the_equations(A, INPUTS, 0.9)
+    assert_allclose(outputs[0], expected, atol=1e-13)
+    assert_allclose(state[0], end[:3], atol=1e-13)
+    # A million steps of a thousand neurons come in pieces of a few seconds at most.
+    assert 100 < piece_length(((10**6, 1), (1000, 1000)), (2, 2)) < 10**4
 
 
 def test_a_warm_call_compiles_nothing():

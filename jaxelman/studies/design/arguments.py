@@ -1,5 +1,7 @@
-"""Check the arguments of `design_input`, and gather them into a `Problem`."""
+"""Check the arguments of `design_input`, and gather them into a `DesignProblem`."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,16 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ...batching.batches import Batch
+from ...batching.closures import Closure
+from ...batching.programs import bounded_jit
 from ...core.checks import as_array, as_count, as_sequence, float_dtype, is_concrete, require
 from ...dynamics.arguments import as_network, state_size
+from ...dynamics.orbits.orbit import Orbit
 from ...models.base import AbstractNetwork, flatten_state
+from ...models.traced import trace_network
 from ..optimise.sensitivity import output_size
 from .limits import Limits
-from .problem import Problem
+from .problem import DesignProblem
 
 # Levenberg-Marquardt needs far fewer steps, until its solve and its Jacobian outgrow these.
 _MAX_UNKNOWNS, _MAX_JACOBIAN_ENTRIES = 1024, 16_000_000
-_MOST_GUESSED_CHANNELS = 64
+_MOST_GUESSED_CHANNELS = 64  # each length that is tried costs a trace of the step
 
 
 def as_problem(
@@ -29,7 +36,7 @@ def as_problem(
     bounds: Any = None,
     power: Any = None,
     band: Any = None,
-) -> tuple[Problem, Array | None]:
+) -> tuple[DesignProblem, Array | None]:
     """The problem, and the first input to try."""
     network = as_network(network)
     if (target is None) == (loss is None):
@@ -42,7 +49,7 @@ def as_problem(
     else:
         initial = as_sequence("initial", initial, ("N", network.in_size or "r"), dtype)
         channels = initial.shape[-1]
-    weights, outputs = None, output_size(network, np.zeros(channels, dtype))  # pyright: ignore
+    weights, outputs = None, output_size(network, channels, dtype)
     if target is not None:
         target, weights = _as_target(target, mask, outputs, dtype)
     period = _as_period(period, target=target, initial=initial)
@@ -50,7 +57,32 @@ def as_problem(
     entries = (unknowns + size) * period * (size + outputs)
     small = loss is None and unknowns <= _MAX_UNKNOWNS and entries <= _MAX_JACOBIAN_ENTRIES
     limits = Limits.of(bounds, power, band, (period, channels), dtype)
-    return Problem(network, loss, limits, small, target, weights), initial
+    u = jax.ShapeDtypeStruct((period, channels), dtype)
+    with jax.default_matmul_precision("highest"):
+        problem = DesignProblem(trace_network(network, u), None, limits, small, target, weights)
+        if loss is not None:
+            problem = dataclasses.replace(problem, own_loss=_trace_loss(loss, problem, u))
+    return problem, initial
+
+
+def _trace_loss(loss: Callable, problem: DesignProblem, u: jax.ShapeDtypeStruct) -> Closure:
+    def checked(orbit: Orbit, u: Array) -> Array:
+        value = jnp.asarray(loss(orbit, u), u.dtype)
+        if value.ndim:
+            raise ValueError(f"loss returned shape {value.shape}, but one number was expected")
+        return value
+
+    batch = Batch.of(problem=(problem, None))
+    one_orbit = jax.tree.map(
+        lambda like: jax.ShapeDtypeStruct(like.shape[len(batch.shape) :], like.dtype),
+        jax.eval_shape(lambda batch: _any_orbits(batch), batch),
+    )
+    return Closure.trace(checked, one_orbit, u)
+
+
+@bounded_jit()  # so that a warm call need not trace a whole period
+def _any_orbits(batch: Batch) -> Orbit:
+    return batch.map(lambda problem: problem.one_period(problem.limits.quietest, problem.rest)[0])
 
 
 def _as_target(target: Any, mask: Any, outputs: int, dtype: np.dtype) -> tuple[Array, Any]:
@@ -110,11 +142,13 @@ def _guess_channels(network: AbstractNetwork, dtype: np.dtype) -> int:
         probes = np.diag(np.full(most, np.nan, dtype))
         with jax.ensure_compile_time_eval():
             read = jnp.isnan(jax.vmap(step)(jnp.asarray(probes))).any(1)
-        if is_concrete(read) and (count := np.flatnonzero(read).max(initial=0) + 1) < most:
-            return int(count)
-    # One input comes last, since it would broadcast to any number.
-    elif size := next(filter(accepts, [*range(2, most + 1), state_size(network), 1]), None):
-        return size
+        if is_concrete(read) and not read[-1]:
+            return int(np.flatnonzero(read).max(initial=0)) + 1
+    else:
+        # One input comes last, since it would broadcast to any number.
+        for size in [*range(2, most + 1), state_size(network), 1]:
+            if accepts(size):
+                return size
     raise ValueError(
         "the network's step does not tell how many inputs it takes; pass initial, of shape (N, r)"
     )

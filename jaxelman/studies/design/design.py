@@ -6,20 +6,21 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ...batching.batches import Batch, take_members
 from ...core.checks import as_array, as_count, as_key, is_concrete, require
-from ...core.results import NumericalWarning
+from ...core.contexts import standard_modes
+from ...core.results import NumericalWarning, warn
 from ...dynamics.orbits.orbit import Orbit
 from ...models.base import AbstractNetwork
 from .arguments import as_problem
-from .problem import Problem
 from .search import Budget, search
 
 _SECOND_ORDER_STEPS, _FIRST_ORDER_STEPS = 4000, 8000
-_DEFAULT_RTOL = {8: 1e-10, 4: 2e-6}
+_DEFAULT_RTOL = {8: 1e-10, 4: 2e-6}  # by the bytes of a float: about what an orbit is solved to
 
 
 class Design(eqx.Module):
@@ -34,6 +35,13 @@ class Design(eqx.Module):
         exponent: Its leading Floquet exponent per step.
         target: The target, with NaN where the mask is zero. None for a loss of your own.
         steps: How many steps the search took. At `max_steps`, more might lower the loss.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]])
+        design = je.design_input(neuron, [0.5, -0.5], key=jax.random.key(0))
+        assert design.stable and design.loss < 1e-10
+        ```
     """
 
     inputs: Float[Array, "*batch period r"]
@@ -60,6 +68,7 @@ class Design(eqx.Module):
         return f"Design(inputs {self.inputs.shape}, {loss} {self.loss.max():.3g}, {verdict})"
 
 
+@standard_modes
 def design_input(
     network: AbstractNetwork,
     target: Any = None,
@@ -99,7 +108,17 @@ def design_input(
             target's. The default is 1e-10, or 2e-6 in float32.
         max_steps: The default is 4,000 of Levenberg-Marquardt, or 8,000 of L-BFGS for a loss of
             your own or a large problem.
-        progress: True or False to insist on a progress bar, or on none. A batch shows none.
+        progress: True or False to insist on a progress bar, or on none.
+
+    Returns:
+        A `Design`. A target that is out of reach gets the best input found, with its true loss.
+
+    Example:
+        ```python
+        neuron, target = je.Elman.from_weights([[0.5]], [[1.0]]), np.array([0.5, -0.5])
+        design = je.design_input(neuron, target, bounds=(-1, 1), key=jax.random.key(0))
+        assert np.allclose(design.inputs[:, 0], np.arctanh(target) + 0.5 * target, atol=1e-5)
+        ```
     """
     key = as_key(key)
     problem, initial = as_problem(network, target, mask, loss, period, initial, bounds, power, band)
@@ -108,31 +127,22 @@ def design_input(
     require("rtol", rtol, lambda rtol: rtol >= 0, "zero or more")
     if max_steps is None:
         max_steps = _SECOND_ORDER_STEPS if problem.second_order else _FIRST_ORDER_STEPS
-    steps, restarts = np.int32(as_count("max_steps", max_steps)), as_count("restarts", restarts)
-    batch = Batch.of(problem=(problem, None), initial=(initial, 2), rtol=(rtol, 0))
+    budget = Budget(np.int32(as_count("max_steps", max_steps)), key, rtol)
+    batch = Batch.of(problem=(problem, None), initial=(initial, 2), budget=(budget, None))
     with warnings.catch_warnings(action="ignore", category=NumericalWarning):
-        design = (_solve_batch if batch.shape else solve)(batch, steps, key, restarts, progress)
+        design = solve(batch, as_count("restarts", restarts), progress)
     if is_concrete(design.stable) and (failed := np.sum(~np.asarray(design.stable))):
-        warnings.warn(
+        warn(
             f"design_input: for {failed} of {design.stable.size}, no input was found whose orbit "
-            "is stable and reached from rest; try wider limits or more restarts",
-            NumericalWarning,
-            stacklevel=2,
+            "is stable and reached from rest; try wider limits or more restarts"
         )
     return design
 
 
-def solve(
-    batch: Batch, max_steps: Any, key: PRNGKeyArray, restarts: int, show: bool | None = None
-) -> Design:
-    """Solve each member of a batch of `problem`, `initial` and `rtol`."""
-
-    def member(problem: Problem, initial: Array | None, rtol: Array) -> Design:
-        standing = search(problem, initial, Budget(rtol, max_steps), key, restarts, show)
-        inputs, orbit, exponent, loss, usable = standing.leader.verdict
-        return Design(inputs, orbit, loss, usable, exponent, problem.target, standing.steps)
-
-    return batch.map(member)
-
-
-_solve_batch = jax.jit(solve, static_argnames=("restarts", "show"))
+def solve(batch: Batch, restarts: int, show: bool | None = None) -> Design:
+    """Solve each member of a batch of `problem`, `initial` and `budget`."""
+    state, target = search(batch, restarts, show), batch.unpack()["problem"].target
+    if target is not None and target.shape[:-2] != batch.shape:
+        target = jnp.broadcast_to(target, batch.shape + target.shape[-2:])
+    inputs, orbit, exponent, loss, usable = state.leader.candidate
+    return Design(inputs, orbit, loss, usable, exponent, target, state.steps)

@@ -1,13 +1,21 @@
-"""What `design_input` minimises: the loss of an orbit that follows the input."""
+"""What `design_input` minimises: the loss of an orbit that follows the input.
+
+The orbit's first state solves `s = P(x, s)` for the period map P. Broyden's method (1965) finds it,
+from the last input's state and with the inverse Jacobian that it learned there. Derivatives are
+implicit: a whole Jacobian for Levenberg-Marquardt, or for L-BFGS the gradient by the adjoint
+
+    λ = ∂loss/∂s + (∂P/∂s)ᵀ λ;   d loss/dx = ∂loss/∂x + (∂P/∂x)ᵀ λ
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from ...batching.closures import Closure
 from ...core.fields import member_field
 from ...core.results import Result
 from ...dynamics.orbits.orbit import Orbit
@@ -17,20 +25,27 @@ from ..optimise.descent import Point
 from ..optimise.sensitivity import Vector, as_rows, flat_run, orbit_jacobian
 from .limits import Inputs, Limits
 
+# Broyden's tolerances, as powers of the machine epsilon. A descent can do with a rough gradient.
+_STATE_ACCURACY, _ADJOINT_ACCURACY = 0.8, 0.4
+_ROUNDING_ALLOWANCE = 100  # rounding over a long period can exceed the tolerance by this factor
+_SPARE_ITERATIONS = 24  # beyond the 2 n that Broyden's method needs for a linear map
+# An entry whose defect has not halved in this many iterations is the rounding noise of larger ones.
+_STALLED_ITERATIONS = 6
+
 
 class WarmStart(NamedTuple):
     """What one input's orbit tells of the next one's."""
 
     state: Float[Array, " n"]
     inverse: Float[Array, "n n"]  # estimates that of I minus the period map's derivative
-    size: Float[Array, ""]  # of the orbit's states, which sets the tolerance
+    size: Float[Array, " n"]  # of each entry over the orbit, which sets its tolerance
 
 
-class Problem(eqx.Module):
+class DesignProblem(eqx.Module):
     """A checked task. The unknowns `x` are the inputs in one row, in units of `limits.scale`."""
 
     network: AbstractNetwork
-    own_loss: Callable[[Orbit, Inputs], Any] | None
+    own_loss: Closure | None  # (orbit, inputs) -> loss
     limits: Limits
     second_order: bool = eqx.field(static=True)
     target: Float[Array, "*#batch period m"] | None = member_field(2)
@@ -59,10 +74,7 @@ class Problem(eqx.Module):
     def loss(self, orbit: Orbit, u: Inputs) -> Float[Array, ""]:
         if self.own_loss is None:
             return jnp.square(self.residuals(as_rows(orbit.outputs))).sum()
-        loss = jnp.asarray(self.own_loss(orbit, u), u.dtype)
-        if loss.ndim:
-            raise ValueError(f"loss returned shape {loss.shape}, but one number was expected")
-        return loss
+        return self.own_loss(orbit, u)
 
     def evaluate(self, x: Vector, warm: WarmStart) -> Point:
         """The loss and its implicit derivatives. It is infinite if the orbit was lost."""
@@ -78,15 +90,21 @@ class Problem(eqx.Module):
             return self.loss(self.one_period(self.inputs(x), state)[0], self.inputs(x))
 
         eps = float(jnp.finfo(x.dtype).eps)
-        warm, found = _follow(lambda state: period_map(x, state), warm, eps**0.8)
+        warm, found = _fixed_point(lambda state: period_map(x, state), warm, eps**_STATE_ACCURACY)
         if self.second_order:
             residuals, rows = orbit_jacobian(residuals_from, x, warm.state)
-            loss, gradient = residuals @ residuals, 2 * rows @ residuals
-            return Point(x, jnp.where(found, loss, jnp.inf), gradient, 2 * rows @ rows.T, warm)
+            loss, gradient = residuals @ residuals, 2 * residuals @ rows
+            return Point(x, jnp.where(found, loss, jnp.inf), gradient, 2 * rows.T @ rows, warm)
         loss, (direct, by_state) = jax.value_and_grad(loss_from, (0, 1))(x, warm.state)
         _, pull = jax.vjp(period_map, x, warm.state)
-        adjoint = WarmStart(warm.inverse.T @ by_state, warm.inverse.T, abs(by_state).max())
-        adjoint, _ = _follow(lambda costate: by_state + pull(costate)[1], adjoint, eps**0.4)
+        # An entry of the adjoint matters in proportion to the size of its state.
+        sizes = jnp.where(warm.size > 0, warm.size, 1)
+        sizes = abs(by_state * sizes).max() / sizes
+        adjoint, _ = _fixed_point(
+            lambda costate: by_state + pull(costate)[1],
+            WarmStart(warm.inverse.T @ by_state, warm.inverse.T, sizes),
+            eps**_ADJOINT_ACCURACY,
+        )
         gradient, warm = direct + pull(adjoint.state)[0], warm._replace(inverse=adjoint.inverse.T)
         return Point(x, jnp.where(found, loss, jnp.inf), gradient, None, warm)
 
@@ -102,7 +120,18 @@ class Problem(eqx.Module):
         return Orbit(states, outputs, gap, yes, Result(jnp.int8(0)), yes, len(u)), end
 
 
-def _follow(
+class _BroydenState(NamedTuple):
+    warm: WarmStart
+    defect: Vector
+    step: Vector
+    error: Float[Array, ""]  # the largest defect, relative to its own entry's size
+    overall_error: Float[Array, ""]  # relative to the largest entry's size
+    record: Float[Array, ""]  # the error when it last halved
+    stalled: Int[Array, ""]  # the iterations since then
+    count: Int[Array, ""]
+
+
+def _fixed_point(
     function: Callable[[Vector], Vector], warm: WarmStart, rtol: float
 ) -> tuple[WarmStart, Bool[Array, ""]]:
     """Find a fixed point by Broyden's method, and say whether that worked.
@@ -111,28 +140,36 @@ def _follow(
     slowly `function` contracts.
     """
 
-    class Turn(NamedTuple):
-        warm: WarmStart
-        defect: Vector
-        step: Vector
-        error: Float[Array, ""]
-        count: int | Array
+    def unfinished(now: _BroydenState) -> Array:
+        is_noise = (now.overall_error <= rtol) & (now.stalled >= _STALLED_ITERATIONS)
+        has_time = now.count < _SPARE_ITERATIONS + 2 * len(warm.state)
+        return (now.error > rtol) & ~is_noise & has_time
 
-    def unfinished(turn: Turn) -> Array:
-        return (turn.error > rtol) & (turn.count < 24 + 2 * len(warm.state))
-
-    def advance(turn: Turn) -> Turn:
-        (state, inverse, size), step = turn.warm, turn.step
+    def iterate(now: _BroydenState) -> _BroydenState:
+        state, inverse, _ = now.warm
         image = function(state)
-        defect, direction = image - state, step / abs(step).max()
-        foreseen = inverse @ (turn.defect - defect)
-        change = jnp.outer((step - foreseen) / (direction @ foreseen), direction @ inverse)
+        defect = image - state
+        size = jnp.maximum(warm.size, abs(image)) + jnp.finfo(state.dtype).tiny
+        # The least change that meets the secant condition, with each entry on its own scale.
+        relative_step = now.step / size
+        direction = relative_step / abs(relative_step).max() / size
+        foreseen = inverse @ (now.defect - defect)
+        change = jnp.outer((now.step - foreseen) / (direction @ foreseen), direction @ inverse)
         inverse += jnp.where(jnp.isfinite(change.sum()), change, 0)
-        error = abs(defect).max() / (jnp.maximum(size, abs(image).max()) + jnp.finfo(size).tiny)
-        step = inverse @ defect
-        return Turn(WarmStart(state + step, inverse, size), defect, step, error, turn.count + 1)
+        step, error = inverse @ defect, abs(defect / size).max()
+        halved = error <= now.record / 2
+        return _BroydenState(
+            WarmStart(state + step, inverse, warm.size),
+            defect,
+            step,
+            error,
+            overall_error=abs(defect).max() / size.max(),
+            record=jnp.where(halved, error, now.record),
+            stalled=jnp.where(halved, 0, now.stalled + 1),
+            count=now.count + 1,
+        )
 
-    zeros = jnp.zeros_like(warm.state)
-    turn = jax.lax.while_loop(unfinished, advance, Turn(warm, zeros, zeros, 1 + 0 * warm.size, 0))
-    # Rounding over a long period can exceed the tolerance.
-    return turn.warm, turn.error <= 100 * rtol
+    zeros, far = jnp.zeros_like(warm.state), jnp.full((), jnp.inf, warm.state.dtype)
+    start = _BroydenState(warm, zeros, zeros, far, far, far, jnp.int32(0), jnp.int32(0))
+    end = jax.lax.while_loop(unfinished, iterate, start)
+    return end.warm, end.overall_error <= _ROUNDING_ALLOWANCE * rtol

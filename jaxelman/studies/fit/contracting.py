@@ -2,6 +2,9 @@
 
 A loop contracts at the rate if some weighting W gives `W M W⁻¹` a 2-norm below 1, where M is its
 `loop_matrix` with the state's rows divided by the rate. W is trained along with the network.
+By the Schur complement, that holds where `[[I, W M W⁻¹], [(W M W⁻¹)ᵀ, I]]` is positive definite, so
+the loss gains the logarithmic barrier `-log det` of that matrix (Boyd and Vandenberghe, Convex
+Optimization, 2004, chapter 11). Its weight stays fixed, where an interior-point method lowers it.
 """
 
 import functools
@@ -17,12 +20,22 @@ from ...proofs.certify import certify
 from ...proofs.contraction.weighted_norm import loop_matrix, search_weights
 from ...proofs.step_form import Provable, host_form, require_provable, step_form
 from ..optimise.sensitivity import Vector
-from .units import replace, with_arrays_of
+from .units import has_editable_graph
+
+# The strengths at which a start's loops are tried, until it lies inside the barrier.
+_WEAKENINGS = 1.0, 0.997, 0.99, 0.97, *np.geomspace(0.9, 1e-6, 40)
+# How far inside the rate a start must lie: with a diagonal weighting, and with a full one.
+_DIAGONAL_MARGIN, _LINEAR_MARGIN = 1e-4, 1e-3
 
 
 def check_rate(network: Provable, rate: float) -> None:
     """Raise unless weaker loops can bring the network to this rate."""
     require_provable("fit(contraction=...)", network)
+    if not has_editable_graph(network):
+        raise TypeError(
+            f"fit(contraction=...) cannot weaken the loops of a {type(network).__name__}; "
+            "fit its as_layered() instead"
+        )
     activations = host_form(network).activations
     if reason := activations.missing_facts("slope_range"):
         raise ValueError(f"contraction is given, but {reason}")
@@ -40,8 +53,11 @@ def largest_factor(network: Provable) -> Float[Array, ""]:
     return jnp.array([0.0, *network.as_layered().alphas.values()]).max()
 
 
-def weakened(network: Provable, strength: ArrayLike) -> Provable:
-    """Scale the gain of each loop by `strength` for each step of its delay."""
+def weakened(network: Any, strength: ArrayLike) -> Provable:
+    """Scale the gain of each loop by `strength` for each step of its delay.
+
+    The network must pass `has_editable_graph`.
+    """
     layered = network.as_layered()
     weights = {
         (source, target, delay): weight * strength**delay
@@ -49,12 +65,12 @@ def weakened(network: Provable, strength: ArrayLike) -> Provable:
         else weight
         for (source, target, delay), weight in layered.weights.items()
     }
-    return with_arrays_of(network, replace(layered, weights=weights))
+    return network.with_graph_arrays(weights, layered.biases)
 
 
 def inside(network: Provable, rate: float) -> tuple[Provable, np.ndarray]:
     """Weaken the loops until the barrier is finite. Return the network and its weightings."""
-    for strength in (1.0, 0.997, 0.99, 0.97, *np.geomspace(0.9, 1e-6, 40)):
+    for strength in _WEAKENINGS:
         weaker = weakened(network, float(strength))
         found = [_weighting(loop, states, rate) for loop, states in _loops(weaker, np)]
         if all(entries is not None for entries in found):
@@ -123,8 +139,8 @@ def _weighting(loop: np.ndarray, states: int, rate: float) -> np.ndarray | None:
     size = len(loop)
     if size > states:
         factor, diagonal = search_weights(loop, states, np)
-        return np.log(diagonal) if factor < (1 - 1e-4) * rate else None
-    if not abs(np.linalg.eigvals(loop)).max() < (1 - 1e-3) * rate:
+        return np.log(diagonal) if factor < (1 - _DIAGONAL_MARGIN) * rate else None
+    if not abs(np.linalg.eigvals(loop)).max() < (1 - _LINEAR_MARGIN) * rate:
         return None
     weighting = scipy.linalg.cholesky(
         scipy.linalg.solve_discrete_lyapunov(loop.T / rate, np.eye(size))

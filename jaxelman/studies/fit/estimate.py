@@ -1,52 +1,96 @@
-"""Find the state from which a record starts."""
+"""Find the state from which a record starts: a maximum a posteriori estimate.
+
+With the residuals r(x) of N samples, and x the state in standard deviations of the states that the
+network visits under such inputs, Levenberg-Marquardt minimises from several starts
+
+    log |r|² / 2 + n / (2 N) log(1 + |x|² / n)
+
+The first term is the Gaussian likelihood with its noise level maximised out. The second is a
+Student-t prior, whose pull therefore vanishes with the misfit.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.jobs import run
+from ...batching.programs import bounded_jit
+from ...batching.unroll import step_flops
 from ...core.checks import float_dtype
-from ...dynamics.arguments import as_network
+from ...core.contexts import is_transformed, standard_modes
+from ...dynamics.arguments import as_network, state_size
 from ...dynamics.system import flat_step
 from ...models.base import AbstractNetwork, flatten_state
 from ...models.traced import trace_network
-from ..optimise.descent import Point, Search, advance, begin
-from ..optimise.sensitivity import Vector, as_records, as_rows
-from .units import Units
+from ...models.units import Units
+from ..optimise.descent import Descent, Point, advance, begin
+from ..optimise.jobs import AbstractDescentJob, PausedDescents
+from ..optimise.sensitivity import Vector, as_records, as_rows, value_and_jacobian
 
-_STARTS, _MAX_STEPS, _TOUR_STEPS = 12, 150, 512
-# Some starts ignore the prior. One of them wins only with a misfit this many times smaller.
-_UNBIASED_EVERY, _HANDICAP = 3, 100
+_STARTS, _MAX_STEPS = 12, 150
+_LEAST_GAIN = 1e-9  # in the logarithm of the error
+# Every third start ignores the prior. One of those wins only with a misfit this many times smaller.
+_WITHOUT_PRIOR_EVERY, _HANDICAP = 3, 100
+# The prior comes from a run of this many steps, which holds each input for 1 to 64 of them.
+_PRIOR_STEPS, _HOLD_OCTAVES = 512, 7
+_PRIOR_FLOOR = 0.01  # the variance of a direction that the run never took, to keep it in reach
+_RUNAWAY = 1e4  # how far the run may grow beyond its first step, before it starts again from rest
 
 
-def estimate_state(network: AbstractNetwork, inputs: Any, outputs: Any) -> PyTree:
+@standard_modes
+def estimate_state(
+    network: AbstractNetwork, inputs: Any, outputs: Any, *, progress: bool | None = None
+) -> PyTree:
     """The state that `inputs[0]` meets, such that the network's run reproduces `outputs`.
 
     What the samples leave open is filled in from the states that the network visits under inputs
     like these. That preference weakens with the misfit, so exact data gives the exact state.
-    Derivatives are implicit. A member whose runs all overflow holds NaN.
+    Derivatives are implicit.
 
     Args:
         network: Any discrete network. Batch axes broadcast with those of the data.
         inputs: A few samples (..., time, r). A vector is one channel.
         outputs: What was measured (..., time, m). Row k answers row k of `inputs`.
+        progress: True or False to insist on a progress bar, or on none.
+
+    Returns:
+        A state for each member, like the network's own. A member whose runs all overflow holds NaN.
+
+    Example:
+        ```python
+        net, inputs = je.Elman.from_weights([[0.5]], [[1.0]]), [0.3, -0.2, 0.1]
+        outputs, _ = net(inputs, state=[0.7])
+        assert np.allclose(je.estimate_state(net, inputs, outputs), 0.7, atol=1e-4)
+        ```
     """
     network = as_network(network)
     inputs, outputs = as_records(network, inputs, outputs, float_dtype(network, inputs, outputs))
-    hoisted = trace_network(network, inputs)
-    batch = Batch.of(network=(hoisted, None), inputs=(inputs, 2), outputs=(outputs, 2))
-    return network.unflatten_state(_estimate(batch))
+    with jax.default_matmul_precision("highest"):
+        traced = trace_network(network, inputs)
+    batch = Batch.of(network=(traced, None), inputs=(inputs, 2), outputs=(outputs, 2))
+    passes = _STARTS * (state_size(network) + 1)
+    job = _EstimateJob.sized(passes * inputs.shape[-2] * step_flops(traced), _MAX_STEPS)
+    if not is_transformed():
+        return network.unflatten_state(run(job, batch, progress).state)
+    found = run(job, jax.lax.stop_gradient(batch))
+    return network.unflatten_state(_with_derivative(batch.extend("found", found)))
 
 
-class _Problem(NamedTuple):
-    """The unknown x is the state in standard deviations of the states that the network visits."""
+class _Estimate(NamedTuple):
+    state: Float[Array, "*batch n"]
+    x: Float[Array, "*batch n"]
+    prior_weight: Float[Array, "*batch"]  # 1, or 0 if its start ignored the prior
+
+
+class _Posterior(NamedTuple):
+    """One member's problem. The unknowns x stand for the state `centre + axes @ x`."""
 
     network: AbstractNetwork
     inputs: Float[Array, "time r"]
@@ -56,12 +100,11 @@ class _Problem(NamedTuple):
     starts: Float[Array, "starts n"]
 
     @classmethod
-    def of(cls, network: AbstractNetwork, inputs: Array, outputs: Array) -> "_Problem":
-        visited = _tour(network, inputs)
+    def of(cls, network: AbstractNetwork, inputs: Array, outputs: Array) -> "_Posterior":
+        visited = _typical_states(network, inputs)
         units = Units.of(visited)
         standard, eye = units.standardise(visited), jnp.eye(visited.shape[1], dtype=visited.dtype)
-        # Mostly the directions that the tour took, but any state can be reached at a price.
-        root = jnp.linalg.cholesky(standard.T @ standard / len(standard) + 0.01 * eye)
+        root = jnp.linalg.cholesky(standard.T @ standard / len(standard) + _PRIOR_FLOOR * eye)
         chosen = standard[np.linspace(0, len(standard) - 1, _STARTS).astype(int)]
         starts = jnp.linalg.solve(root, chosen.T).T
         return cls(network, inputs, outputs, units.offset, units.scale[:, None] * root, starts)
@@ -74,75 +117,85 @@ class _Problem(NamedTuple):
         predicted = as_rows(jax.lax.scan(step, self.state(x), self.inputs)[1])
         return ((predicted - self.outputs) / Units.of(self.outputs).scale).ravel()
 
-    def evaluate(self, x: Vector, trust: Array) -> Point:
-        """Minus the log posterior per sample, for an unknown noise level and a Student prior."""
-        rows, residuals = jax.jacfwd(lambda x: (self.residuals(x),) * 2, has_aux=True)(x)
+    def evaluate(self, x: Vector, prior_weight: Float[Array, ""]) -> Point:
+        """The loss above, with |r|² as the point's notes."""
+        residuals, rows = value_and_jacobian(self.residuals, x)
         error = residuals @ residuals + len(residuals) * (4 * jnp.finfo(x.dtype).eps) ** 2
         spread = 1 + x @ x / len(x)
-        loss = (jnp.log(error) + trust * len(x) / len(residuals) * jnp.log(spread)) / 2
-        ridge = trust / (len(residuals) * spread)
+        loss = (jnp.log(error) + prior_weight * len(x) / len(residuals) * jnp.log(spread)) / 2
+        ridge = prior_weight / (len(residuals) * spread)
         curvature = rows.T @ rows / error + ridge * jnp.eye(len(x), dtype=x.dtype)
         return Point(x, loss, residuals @ rows / error + ridge * x, curvature, error)
 
 
-@jax.jit
-def _estimate(batch: Batch) -> Array:
+class _EstimateJob(AbstractDescentJob):
+    name: ClassVar[str] = "estimating"
+
+    def member_slice(
+        self, paused: PausedDescents | None, network: AbstractNetwork, inputs: Array, outputs: Array
+    ) -> tuple[_Estimate, PausedDescents, Bool[Array, ""]]:
+        posterior = _Posterior.of(network, inputs, outputs)
+        prior_weights = jnp.asarray(np.arange(_STARTS) % _WITHOUT_PRIOR_EVERY > 0, inputs.dtype)
+        fresh = jax.vmap(begin, (0, 0, None))(posterior.starts, prior_weights, True)
+        descents, steps = paused or (fresh, jnp.int32(0))
+        limit = jnp.minimum(steps + self.slice_steps, _MAX_STEPS)
+
+        def descend(descent: Descent, prior_weight: Array) -> Descent:
+            def objective(x: Vector, _: Array) -> Point:
+                return posterior.evaluate(x, prior_weight)
+
+            return jax.lax.while_loop(
+                lambda carry: (carry[0] < limit) & ~carry[1].done,
+                lambda carry: (carry[0] + 1, advance(objective, carry[1], atol=_LEAST_GAIN)),
+                (steps, descent),
+            )[1]
+
+        descents = jax.vmap(descend)(descents, prior_weights)
+        goes_on = ~descents.done.all() & (limit < _MAX_STEPS)
+        found = _best(posterior, descents.point, prior_weights)
+        return found, PausedDescents(descents, limit), goes_on
+
+
+def _best(posterior: _Posterior, points: Point, prior_weights: Vector) -> _Estimate:
+    # With no more samples than unknowns, any data can be matched exactly.
+    handicap = math.log(_HANDICAP) if posterior.outputs.size > len(posterior.centre) else jnp.inf
+    best = jnp.where(prior_weights > 0, points.loss, points.loss + handicap).argmin()
+    state = jnp.where(jnp.isfinite(points.loss[best]), posterior.state(points.x[best]), jnp.nan)
+    return _Estimate(state, points.x[best], prior_weights[best])
+
+
+@bounded_jit()
+def _with_derivative(batch: Batch) -> Float[Array, "*batch n"]:
+    """The states that were found, with the derivative that keeps the loss stationary."""
+
+    def member(network: AbstractNetwork, inputs: Array, outputs: Array, found: _Estimate) -> Vector:
+        posterior = _Posterior.of(network, inputs, outputs)
+
+        def stationarity(x: Vector) -> Vector:
+            point = posterior.evaluate(x, found.prior_weight)
+            return point.gradient * point.notes  # stays finite as the error vanishes
+
+        def solve_tangent(linear: Callable[[Vector], Vector], right: Vector) -> Vector:
+            return jnp.linalg.pinv(jax.jacfwd(linear)(found.x), hermitian=True) @ right
+
+        root = jax.lax.custom_root(stationarity, found.x, lambda _, x: x, solve_tangent)
+        return jnp.where(jnp.isnan(found.state), jnp.nan, posterior.state(root))
+
     with jax.default_matmul_precision("highest"):
-        return batch.map(_estimate_member)
+        return batch.map(member)
 
 
-def _estimate_member(network: AbstractNetwork, inputs: Array, outputs: Array) -> Vector:
-    problem = _Problem.of(network, inputs, outputs)
-    arrays, others = eqx.partition(problem, eqx.is_array)
-    x, trust, loss = _search(eqx.combine(jax.lax.stop_gradient(arrays), others))
-
-    def stationarity(x: Vector) -> Vector:
-        point = problem.evaluate(x, trust)
-        return point.gradient * point.notes  # stays finite as the error vanishes
-
-    def solve_tangent(linear: Callable[[Vector], Vector], right: Vector) -> Vector:
-        return jnp.linalg.pinv(jax.jacfwd(linear)(x), hermitian=True) @ right
-
-    root = jax.lax.custom_root(stationarity, x, lambda _, x: x, solve_tangent)
-    return jnp.where(jnp.isfinite(loss), problem.state(root), jnp.nan)
-
-
-def _search(problem: _Problem) -> tuple[Vector, Array, Array]:
-    """The best x from all starts, whether it heeded the prior, and its loss."""
-
-    def solve(x: Vector, trust: Array) -> Point:
-        def unfinished(carry: tuple[int, Search]) -> Array:
-            return (carry[0] < _MAX_STEPS) & ~carry[1].done
-
-        def step(carry: tuple[int, Search]) -> tuple[int, Search]:
-            return carry[0] + 1, advance(
-                lambda x, _: problem.evaluate(x, trust), carry[1], atol=1e-9
-            )
-
-        return jax.lax.while_loop(unfinished, step, (0, begin(x, trust, True)))[1].point
-
-    trusts = jnp.asarray(np.arange(_STARTS) % _UNBIASED_EVERY > 0, problem.starts.dtype)
-    points = jax.vmap(solve)(problem.starts, trusts)
-    if problem.outputs.size > len(problem.centre):
-        handicap = math.log(_HANDICAP)
-    else:
-        handicap = jnp.inf  # any data can be matched exactly
-    best = jnp.where(trusts > 0, points.loss, points.loss + handicap).argmin()
-    return points.x[best], trusts[best], points.loss[best]
-
-
-def _tour(network: AbstractNetwork, inputs: Array) -> Float[Array, "steps n"]:
+def _typical_states(network: AbstractNetwork, inputs: Array) -> Float[Array, "steps n"]:
     """Rest, and the states that follow under the given inputs, each held for a while."""
     draws = np.random.default_rng(0)
-    holds = 2 ** draws.integers(0, 7, _TOUR_STEPS)
-    rows = np.repeat(draws.integers(0, len(inputs), _TOUR_STEPS), holds)[:_TOUR_STEPS]
+    holds = 2 ** draws.integers(0, _HOLD_OCTAVES, _PRIOR_STEPS)
+    rows = np.repeat(draws.integers(0, len(inputs), _PRIOR_STEPS), holds)[:_PRIOR_STEPS]
     rest = flatten_state(network.rest_state).astype(inputs.dtype)
 
     def visit(carry: tuple[Vector, Array], u: Vector) -> tuple[tuple, Vector]:
         state, limit = carry
         following = flat_step(network, state, u)[0]
-        # An unstable network starts over, where it would overflow.
-        limit = jnp.where(limit > 0, limit, 1e4 * abs(following).max())
+        limit = jnp.where(limit > 0, limit, _RUNAWAY * abs(following).max())
         return (jnp.where(abs(following).max() <= limit, following, rest), limit), state
 
     return jax.lax.scan(visit, (rest, jnp.zeros((), rest.dtype)), inputs[rows])[1]

@@ -1,4 +1,8 @@
-"""Fit a discrete network to measured sequences."""
+"""Fit a discrete network to measured sequences, by minimising the error of its free run.
+
+This is the output-error method of system identification. objective.py states the loss, starts.py
+where the restarts begin, and search.py how one of them is chosen.
+"""
 
 import dataclasses
 import math
@@ -12,20 +16,24 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ...core import fields
 from ...core.checks import as_count, as_key, float_dtype, is_concrete, require_single
+from ...core.contexts import standard_modes
 from ...core.progress import progress as progress_bar
 from ...dynamics.arguments import as_network
 from ...models.base import AbstractNetwork
+from ...models.offers import takes_units
+from ...models.traced import TracedActivations, trace_network, with_arrays
+from ...models.units import Units
 from ...models.wrapped import from_step
 from ..optimise.sensitivity import as_records
 from . import contracting
-from .objective import Training, decode, simulate
-from .plan import Plan, default_plan
-from .search import Outcome, race, relax, tighten
+from .objective import Training, compiled, decode, simulate
+from .search import Winner, race, relax, tighten
+from .settings import FitSettings, default_settings
 from .starts import starts
-from .units import Rescaled, Units, is_transparent
+from .units import Rescaled
 
 _ORDINARY_SCALE = 3  # data within this factor of standard suits any network as it is
-_WRAPPER_HANDICAP = 0.3  # in the logarithm of the RMSE
+_WRAPPER_HANDICAP = 0.3  # in the logarithm of the RMSE: how much better a wrapper must be
 
 
 class Fit(eqx.Module):
@@ -41,6 +49,13 @@ class Fit(eqx.Module):
         predictions: What the model answers to `inputs`, from `state`.
         restart_losses: Each restart's loss when it left the race. Infinite if it could not start.
         regularization: The strength that the model was last trained with.
+
+    Example:
+        ```python
+        net, inputs = je.Elman(1, 1, 1, key=jax.random.key(0)), np.sin(np.arange(20.0))
+        fitted = je.fit(net, inputs, 2 * inputs, key=jax.random.key(0), restarts=1, max_steps=9)
+        assert np.allclose(fitted.model(inputs, fitted.state)[0], fitted.predictions, atol=1e-4)
+        ```
     """
 
     model: AbstractNetwork
@@ -68,6 +83,7 @@ class Fit(eqx.Module):
         )
 
 
+@standard_modes
 def fit(
     network: AbstractNetwork,
     inputs: Any,
@@ -102,6 +118,16 @@ def fit(
         max_steps: The length of the race. The default is 30 to 300, or up to 2,000 for L-BFGS.
             Choosing the regularization adds shorter rounds.
         progress: True or False to insist on a progress bar, or on none.
+
+    Returns:
+        A `Fit`, whose `model` is of the network's own class.
+
+    Example:
+        ```python
+        net, inputs = je.Elman(1, 1, 1, key=jax.random.key(0)), np.sin(np.arange(20.0))
+        fitted = je.fit(net, inputs, 2 * inputs, key=jax.random.key(0), restarts=1, max_steps=9)
+        assert fitted.rmse < 0.5
+        ```
     """
     network, key = as_network(network), as_key(key)
     if not is_concrete((network, inputs, outputs, state, key)):
@@ -121,47 +147,61 @@ def fit(
     if contraction is not None:
         contracting.check_rate(network, contraction)  # pyright: ignore[reportArgumentType]
     counts = {"restarts": restarts, "max_steps": max_steps}
-    settings: dict[str, Any] = {
+    chosen: dict[str, Any] = {
         name: as_count(name, count) for name, count in counts.items() if count is not None
     }
     if regularization is not None:
-        settings["strength"] = regularization
+        chosen["strength"] = regularization
 
-    given = _training(network, inputs, outputs, bool(periodic), contraction, state, trainable)
-    plan = default_plan(given)._replace(**settings)
-    trials = [
-        (training, _train(training, plan, regularization is None, key, progress))
-        for training in _candidates(given)
+    network = jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, network
+    )
+    states = _known_states(network, state, inputs, bool(periodic))
+    sequences = [array.reshape(-1, *array.shape[-2:]) for array in (inputs, outputs)]
+    units = _units(sequences[0]), _units(sequences[1])
+    candidates = _candidates(network, _trained_arrays(network, trainable), units)
+    trainings = [
+        Training(
+            *_traced(candidate, weights, inputs, keeps_facts=contraction is not None),
+            inputs=sequences[0],
+            outputs=sequences[1],
+            units=units,
+            known_states=states,
+            rate=None if contraction is None else np.asarray(contraction, dtype),
+            strength=np.zeros((), dtype),
+            counted=np.ones(inputs.shape[-2], dtype),
+            periodic=bool(periodic),
+        )
+        for candidate, weights in candidates
     ]
-    scores = [outcome.loss + _WRAPPER_HANDICAP * (t is not given) for t, outcome in trials]
+    settings = default_settings(trainings[0])._replace(**chosen)
+    winners = [_train(one, settings, regularization is None, key, progress) for one in trainings]
+    scores = [winner.loss + _WRAPPER_HANDICAP * index for index, winner in enumerate(winners)]
     if not np.isfinite(scores).any():
         fault = "settles on no orbit" if periodic else "diverges"
         fault += " under these inputs" + " or breaks the rate" * (contraction is not None)
         raise ValueError(f"from every start the network {fault}; give it weaker feedback")
-    return _result(*trials[np.argmin(scores)], inputs, outputs, contraction)
-
-
-def _training(
-    network: AbstractNetwork,
-    inputs: Array,
-    outputs: Array,
-    periodic: bool,
-    rate: float | None,
-    state: PyTree | None,
-    trainable: PyTree | None,
-) -> Training:
-    """Check the state and the filter, and lay the sequences along one axis."""
-    dtype, batch = inputs.dtype, inputs.shape[:-2]
-    if state is not None:
-        if periodic:
-            raise ValueError("state is given, but with periodic=True the orbit decides the state")
-        flat = network.as_state("state", state, dtype)
-        if flat.shape[:-1] not in ((), batch):
-            raise ValueError(f"state has batch axes {flat.shape[:-1]}, but the data has {batch}")
-        state = jnp.broadcast_to(flat, (*batch, flat.shape[-1])).reshape(-1, flat.shape[-1])
-    network = jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, network
+    best = np.argmin(scores)
+    return _result(
+        candidates[best][0], trainings[best], winners[best], inputs, outputs, contraction
     )
+
+
+def _known_states(
+    network: AbstractNetwork, state: PyTree | None, inputs: Array, periodic: bool
+) -> Float[Array, "sequences n"] | None:
+    if state is None:
+        return None
+    if periodic:
+        raise ValueError("state is given, but with periodic=True the orbit decides the state")
+    flat, batch = network.as_state("state", state, inputs.dtype), inputs.shape[:-2]
+    if flat.shape[:-1] not in ((), batch):
+        raise ValueError(f"state has batch axes {flat.shape[:-1]}, but the data has {batch}")
+    return jnp.broadcast_to(flat, (*batch, flat.shape[-1])).reshape(-1, flat.shape[-1])
+
+
+def _trained_arrays(network: AbstractNetwork, trainable: PyTree | None) -> PyTree:
+    """The network with None in place of all that is not trained."""
     chosen = eqx.filter(network, fields.trainable(network) if trainable is None else trainable)
     weights = eqx.filter(chosen, eqx.is_inexact_array)
     if not jax.tree.leaves(weights):
@@ -169,64 +209,79 @@ def _training(
             "network has no array to train; give from_step an equinox module or a "
             "jax.tree_util.Partial, since values that a function closes over cannot be replaced"
         )
-    inputs, outputs = (array.reshape(-1, *array.shape[-2:]) for array in (inputs, outputs))
-    return Training(
-        network,
-        weights,
-        inputs,
-        outputs,
-        units=(_units(inputs), _units(outputs)),
-        known_states=state,
-        rate=None if rate is None else np.asarray(rate, dtype),
-        strength=np.zeros((), dtype),
-        counted=np.ones(inputs.shape[1], dtype),
-        periodic=periodic,
-    )
+    return weights
 
 
-def _candidates(training: Training) -> list[Training]:
-    """An opaque network may be written for the data's units or for standardised ones. Try both."""
-    offset, scale = map(np.concatenate, zip(*training.units, strict=True))
-    sizes = np.r_[scale, 1 / scale, abs(offset)]
-    if is_transparent(training.given) or sizes.max() <= _ORDINARY_SCALE:
-        return [training]
-    wrapped = from_step(Rescaled(training.given, *training.units), training.given.rest_state)
-    weights = eqx.tree_at(
-        lambda net: net.function.network, eqx.filter(wrapped, False), training.weights
-    )
-    return [training, dataclasses.replace(training, given=wrapped, weights=weights)]
+def _candidates(
+    network: AbstractNetwork, weights: PyTree, units: tuple[Units, Units]
+) -> list[tuple[AbstractNetwork, PyTree]]:
+    """The networks to train, each with its trained arrays.
+
+    One that cannot take up units may be written for the data's or for standardised ones. Try both.
+    """
+    offset, scale = map(np.concatenate, zip(*units, strict=True))
+    if takes_units(network) or np.r_[scale, 1 / scale, abs(offset)].max() <= _ORDINARY_SCALE:
+        return [(network, weights)]
+    wrapped = from_step(Rescaled(network, *units), network.rest_state)
+    inner = eqx.tree_at(lambda net: net.function.network, eqx.filter(wrapped, False), weights)
+    return [(network, weights), (wrapped, inner)]
+
+
+def _traced(
+    network: AbstractNetwork, weights: PyTree, inputs: Array, keeps_facts: bool
+) -> tuple[AbstractNetwork, TracedActivations | None, PyTree]:
+    """The fields `given`, `activations` and `weights` of a `Training`.
+
+    The arrays of `given` begin with those of `network`, in order. If it `keeps_facts`, so do its
+    activations, whose bounds a proof reads.
+    """
+    with jax.default_matmul_precision("highest"):
+        given, activations = trace_network(network, inputs, in_units=True), None
+    if isinstance(given, TracedActivations):
+        activations = fields.replace(given, network=None)
+        given = network if keeps_facts else given.network
+    structure = jax.tree.structure(network)
+    pairs = zip(jax.tree.leaves(network), structure.flatten_up_to(weights), strict=True)
+    is_trained = (weight is not None for leaf, weight in pairs if eqx.is_array(leaf))
+    marks = jax.tree.map(lambda leaf: eqx.is_array(leaf) and next(is_trained, False), given)
+    return given, activations, eqx.filter(given, marks)
 
 
 def _train(
-    training: Training, plan: Plan, relaxes: bool, key: PRNGKeyArray, show: bool | None
-) -> Outcome:
-    strength = np.asarray(plan.strength, training.inputs.dtype)
+    training: Training, settings: FitSettings, relaxes: bool, key: PRNGKeyArray, show: bool | None
+) -> Winner:
+    strength = np.asarray(settings.strength, training.inputs.dtype)
     training = dataclasses.replace(training, strength=strength)
-    with progress_bar("fit", plan.max_steps, show) as tick:
-        outcome = race(training, starts(training, plan.restarts, key), plan, tick)
+    with progress_bar("fit", settings.max_steps, show) as tick:
+        winner = race(training, starts(training, settings.restarts, key), settings, tick)
     with progress_bar("refine", None, show) as tick:
         if relaxes:
-            outcome = relax(training, outcome, plan, tick)
-        return tighten(training, outcome, plan, tick)
+            winner = relax(training, winner, settings, tick)
+        return tighten(training, winner, settings, tick)
 
 
 def _result(
-    training: Training, outcome: Outcome, inputs: Array, outputs: Array, rate: float | None
+    network: AbstractNetwork,
+    training: Training,
+    winner: Winner,
+    inputs: Array,
+    outputs: Array,
+    rate: float | None,
 ) -> Fit:
-    model = decode(training, outcome.x)
+    model = decode(training, winner.x)
     if rate is not None:
         model = contracting.proved(model, rate)
-    predictions, states = simulate(training, model, outcome.x)
+    predictions, states = simulate(training, model, winner.x)
     return Fit(
-        model,
-        losses=jnp.asarray(outcome.errors),
-        state=model.unflatten_state(states.reshape(*inputs.shape[:-2], -1)),
+        with_arrays(network, [leaf for leaf in jax.tree.leaves(model) if eqx.is_array(leaf)]),
+        losses=jnp.asarray(winner.errors),
+        state=network.unflatten_state(states.reshape(*inputs.shape[:-2], -1)),
         inputs=inputs,
         outputs=outputs,
         predictions=predictions.reshape(outputs.shape),
-        restart_losses=jnp.asarray(outcome.rivals),
-        regularization=outcome.strength,
+        restart_losses=jnp.asarray(winner.restart_errors),
+        regularization=winner.strength,
     )
 
 
-_units = jax.jit(Units.of)
+_units = compiled(Units.of)

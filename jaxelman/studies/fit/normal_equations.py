@@ -1,4 +1,12 @@
-"""The Gauss-Newton matrix of a run, in memory that does not grow with the run's length."""
+"""The Gauss-Newton matrix of a run, in memory that does not grow with the run's length.
+
+The sensitivity S of the state to the weights w and the first state goes forward in time, as in
+real-time recurrent learning (Williams and Zipser, 1989):
+
+    S' = [∂step/∂w, 0] + ∂step/∂state S
+
+Each step's rows of the Jacobian follow from S, and are added to JᵀJ and Jᵀr a chunk at a time.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from ..optimise.sensitivity import Vector
+from ..optimise.sensitivity import Vector, along_orbit, orbit_shifts
 
 # (weights, state, one step's data) -> (the next state, the residuals)
 ResidualStep = Callable[[Vector, Vector, PyTree], tuple[Vector, Vector]]
@@ -16,7 +24,7 @@ ResidualStep = Callable[[Vector, Vector, PyTree], tuple[Vector, Vector]]
 _CHUNK = 32  # the steps whose Jacobians are held at once
 
 
-class Normal(NamedTuple):
+class NormalEquations(NamedTuple):
     """With residuals r, and their Jacobian J in the weights and then the first state."""
 
     squares: Float[Array, ""]  # r·r
@@ -26,7 +34,7 @@ class Normal(NamedTuple):
 
 def run_equations(
     step: ResidualStep, weights: Vector, state: Vector, data: PyTree[Float[Array, "time ..."]]
-) -> tuple[Normal, Float[Array, "n q"]]:
+) -> tuple[NormalEquations, Float[Array, "n q"]]:
     """The normal equations of a run from `state`, and the Jacobian of its last state."""
     p, n, time = len(weights), len(state), len(jax.tree.leaves(data)[0])
     count = math.ceil(time / _CHUNK)
@@ -40,36 +48,30 @@ def run_equations(
         both = padded(weights, state, now)
         return both[:n], (state, both[n:])
 
-    def propagate(reach: Array, jacobians: tuple[Array, Array]) -> tuple[Array, Array]:
-        both = jnp.pad(jacobians[0], ((0, 0), (0, n))) + jacobians[1] @ reach
+    def propagate(sensitivity: Array, jacobians: tuple[Array, Array]) -> tuple[Array, Array]:
+        both = jnp.pad(jacobians[0], ((0, 0), (0, n))) + jacobians[1] @ sensitivity
         return both[:n], both[n:]
 
     def add_chunk(carry: tuple, chunk: tuple) -> tuple[tuple, None]:
-        state, reach, total = carry
+        state, sensitivity, total = carry
         state, (states, residuals) = jax.lax.scan(visit, state, chunk)
-        # Only the product with `reach` has to go step by step.
+        # Only the product with `sensitivity` has to go step by step.
         jacobians = jax.vmap(jax.jacrev(padded, (0, 1)), (None, 0, 0))(weights, states, chunk)
-        reach, rows = jax.lax.scan(propagate, reach, jacobians)
+        sensitivity, rows = jax.lax.scan(propagate, sensitivity, jacobians)
         r, rows = residuals.ravel(), rows.reshape(-1, p + n)
-        total = jax.tree.map(jnp.add, total, Normal(r @ r, r @ rows, rows.T @ rows))
-        return (state, reach, total), None
+        total = jax.tree.map(jnp.add, total, NormalEquations(r @ r, r @ rows, rows.T @ rows))
+        return (state, sensitivity, total), None
 
-    zero = Normal(*(jnp.zeros((p + n,) * rank, state.dtype) for rank in range(3)))
+    zero = NormalEquations(*(jnp.zeros((p + n,) * rank, state.dtype) for rank in range(3)))
     start = state, jnp.eye(n, p + n, p, state.dtype), zero
     chunks = jax.tree.map(lambda rows: jnp.take(rows, times, 0, mode="clip"), data), times < time
-    _, reach, total = jax.lax.scan(add_chunk, start, chunks)[0]
-    return total, reach
+    _, sensitivity, total = jax.lax.scan(add_chunk, start, chunks)[0]
+    return total, sensitivity
 
 
-def on_orbit(run: Normal, reach: Float[Array, "n q"]) -> Normal:
+def on_orbit(run: NormalEquations, sensitivity: Float[Array, "n q"]) -> NormalEquations:
     """The equations in the weights alone, when the first state follows them to stay periodic."""
-    n, q = reach.shape
-    # Solves with many columns, from several threads at once, can deadlock jaxlib's LAPACK.
-    shifts = (
-        jnp.linalg.pinv(jnp.eye(n, dtype=reach.dtype) - reach[:, q - n :], 0) @ reach[:, : q - n]
-    )
-
-    def eliminate(rows: Array) -> Array:
-        return rows[..., : q - n] + rows[..., q - n :] @ shifts
-
-    return Normal(run.squares, eliminate(run.gradient), eliminate(eliminate(run.curvature).T))
+    # An LU inverse, from several threads at once, can deadlock jaxlib's LAPACK.
+    shifts = orbit_shifts(sensitivity, invert=lambda matrix: jnp.linalg.pinv(matrix, 0))
+    curvature = along_orbit(along_orbit(run.curvature, shifts).T, shifts)
+    return NormalEquations(run.squares, along_orbit(run.gradient, shifts), curvature)

@@ -19,15 +19,21 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
+from ...batching.batches import Batch
+from ...batching.programs import bounded_jit
+from ...core.fields import replace
 from ...dynamics.arguments import state_size
 from ...dynamics.orbits.periodic import periodic_orbit
 from ...dynamics.system import flat_step
 from ...models.base import AbstractNetwork, flatten_state
+from ...models.offers import takes_units
+from ...models.traced import TracedActivations
+from ...models.units import Units
 from ..optimise.descent import Point
 from ..optimise.sensitivity import Vector, as_rows, flat_run
 from . import contracting
-from .normal_equations import Normal, on_orbit, run_equations
-from .units import Units, in_units, is_transparent, scale_contexts, state_units
+from .normal_equations import NormalEquations, on_orbit, run_equations
+from .units import scale_contexts, state_units
 
 Outputs = Float[Array, "sequences time m"]
 States = Float[Array, "sequences n"]
@@ -36,6 +42,7 @@ _SETTLING_STEPS, _SETTLING_PERIODS = 4096, 8
 _BARRIER = 1e-3  # about the share of the error that is given up for each active constraint
 # Chosen by cross-validation within the cascaded tanks' estimation record, and on simulated tanks.
 _STATE_NOISE, _WEIGHT_COST = 0.007, 3e-5
+# The response to noise is averaged over about this many steps, from up to this many draws.
 _PROBED_STEPS, _SHORTEST_PROBE, _MAX_PROBES = 8192, 256, 8
 
 
@@ -46,7 +53,8 @@ class Training(eqx.Module):
     each sequence's first state.
     """
 
-    given: AbstractNetwork
+    given: Any  # a network that holds no code of the user's, or holds it in `activations`
+    activations: TracedActivations | None  # around no network, if `given` has the user's
     weights: PyTree  # its arrays that are trained, with None for the rest
     inputs: Float[Array, "sequences time r"]
     outputs: Float[Array, "sequences time m"]
@@ -73,30 +81,35 @@ class Training(eqx.Module):
         return [np.asarray(units.standardise(np.asarray(data, float))) for units, data in pairs]  # pyright: ignore
 
     def encode(self, network: AbstractNetwork) -> Vector:
-        """The weights for which `model` gives this transparent network."""
+        """The weights for which `model` gives this network, which must take units."""
         return ravel_pytree(self._trained(self._standard(network)))[0]
 
     def model(self, x: Vector) -> AbstractNetwork:
         """The network in the data's units."""
         given, unravel = ravel_pytree(self.weights)
         x = x[: len(given)]
-        if is_transparent(self.given):
+        if takes_units(self.given):
             standard = eqx.combine(unravel(x), self._standard(self.given))
-            weights = self._trained(in_units(scale_contexts(standard, -1), *self.units))
+            weights = self._trained(scale_contexts(standard, -1).in_units(*self.units))
         else:
-            # Nothing is known of an opaque network but the values that the user gave it.
+            # Nothing is known of this network but the values that the user gave it.
             weights = unravel(given + ravel_pytree(jax.tree.map(_size, self.weights))[0] * x)
         return eqx.combine(weights, self.given).clip_factors()
 
+    def runnable(self, model: AbstractNetwork) -> AbstractNetwork:
+        """A network like `given`, with the activations that it runs."""
+        return model if self.activations is None else replace(self.activations, network=model)
+
     def simulate(self, model: AbstractNetwork, x: Vector) -> tuple[Outputs, States]:
         """A model's outputs and first states. They are NaN where it settles on no orbit."""
+        model = self.runnable(model)
         if not self.periodic:
             starts = self._starts(x)
             return jax.vmap(lambda u, s: flat_run(model, u, s)[0])(self.inputs, starts), starts
         limit = max(_SETTLING_STEPS // self.inputs.shape[1], _SETTLING_PERIODS)
         orbit = periodic_orbit(model, self.inputs, restarts=0, max_periods=limit)
-        spoiled = jnp.where(orbit.settled, 0, jnp.nan)[:, None, None].astype(x.dtype)
-        outputs, states = (jax.vmap(as_rows)(z) + spoiled for z in (orbit.outputs, orbit.states))
+        unsettled = jnp.where(orbit.settled, 0, jnp.nan)[:, None, None].astype(x.dtype)
+        outputs, states = (jax.vmap(as_rows)(z) + unsettled for z in (orbit.outputs, orbit.states))
         return outputs, states[:, 0]
 
     def residuals(self, predicted: Outputs) -> Outputs:
@@ -109,28 +122,31 @@ class Training(eqx.Module):
         """
         if window == len(self.counted):
             starts = self.simulate(self.model(x), x)[1] if self.periodic else self._starts(x)
-            error, slope, bend = self._gauss_newton(x, starts, window)
+            error, slope, curvature = self._gauss_newton(x, starts, window)
         else:
             (error, starts), slope = jax.value_and_grad(self._error, has_aux=True)(x)
-            slope, bend = slope / 2, self._gauss_newton(x, starts, window)[2] if window else None
+            slope = slope / 2  # as Jᵀr is half the gradient of r·r
+            curvature = self._gauss_newton(x, starts, window).curvature if window else None
+        response, response_gradient = jax.value_and_grad(self._noise_response)(x, starts)
+        barrier, barrier_gradient = jax.value_and_grad(self._barrier)(x)
+        # The barrier's weightings are the only unknowns whose size costs nothing.
         sized = jnp.ones_like(x).at[self.weight_count : len(x) - self.state_count].set(0)
-        jitter, push = jax.value_and_grad(self._jitter)(x, starts)
-        barrier, repulsion = jax.value_and_grad(self._barrier)(x)
-        penalty = self.strength * (jitter + _WEIGHT_COST * sized @ x**2)
+        penalty = self.strength * (response + _WEIGHT_COST * sized @ x**2)
         total = error + penalty + (4 * jnp.finfo(x.dtype).eps) ** 2
         prior = sized / self.outputs.size
         loss = (jnp.log(total) + prior @ x**2) / 2 + barrier
         ridge = prior + sized * self.strength * _WEIGHT_COST / total
-        gradient = (slope + self.strength * push / 2) / total + ridge * x + repulsion
-        if bend is not None:
-            # Of the jitter's curvature only the part along its gradient comes for free.
-            along = push / jnp.sqrt(2 * jitter + jnp.finfo(x.dtype).tiny)
-            bend = (bend + self.strength * jnp.outer(along, along)) / total
-            bend += jnp.diag(ridge) + self._barrier_curvature(x)
-        return Point(x, loss, gradient, bend, error)
+        gradient = (slope + self.strength * response_gradient / 2) / total
+        gradient = gradient + ridge * x + barrier_gradient
+        if curvature is not None:
+            # Of the noise response's curvature only the part along its gradient comes for free.
+            along = response_gradient / jnp.sqrt(2 * response + jnp.finfo(x.dtype).tiny)
+            curvature = (curvature + self.strength * jnp.outer(along, along)) / total
+            curvature += jnp.diag(ridge) + self._barrier_curvature(x)
+        return Point(x, loss, gradient, curvature, error)
 
-    def _standard(self, network: AbstractNetwork) -> AbstractNetwork:
-        return scale_contexts(in_units(network, *(units.inverse for units in self.units)), 1)
+    def _standard(self, network: Any) -> Any:
+        return scale_contexts(network.in_units(*(units.inverse for units in self.units)), 1)
 
     def _trained(self, network: AbstractNetwork) -> PyTree:
         return jax.tree.map(
@@ -151,7 +167,7 @@ class Training(eqx.Module):
         errors = jnp.square(self.residuals(predicted)).mean((0, 2))
         return jnp.average(errors, weights=self.counted), starts
 
-    def _gauss_newton(self, x: Vector, starts: States, window: int) -> Normal:
+    def _gauss_newton(self, x: Vector, starts: States, window: int) -> NormalEquations:
         p, scale = self.weight_count, state_units(self.given, *self.units).scale
         inputs, outputs = self.inputs[:, :window], self.outputs[:, :window]
         shares = self.counted[:window] / (self.counted[:window].mean() * outputs.size)
@@ -159,14 +175,14 @@ class Training(eqx.Module):
 
         def step(weights: Vector, state: Vector, data: tuple) -> tuple[Vector, Vector]:
             u, y, root = data
-            state, predicted = flat_step(self.model(weights), state * scale, u)
+            state, predicted = flat_step(self.runnable(self.model(weights)), state * scale, u)
             return state / scale, root * (flatten_state(predicted) - y) / self.units[1].scale
 
         def add(total: Array, sequence: tuple) -> tuple[Array, tuple]:
             start, u, y = sequence
-            normal, reach = run_equations(step, x[:p], start, (u, y, jnp.sqrt(shares)))
+            normal, sensitivity = run_equations(step, x[:p], start, (u, y, jnp.sqrt(shares)))
             closes = self.periodic and part == 1
-            squares, gradient, curvature = on_orbit(normal, reach) if closes else normal
+            squares, gradient, curvature = on_orbit(normal, sensitivity) if closes else normal
             return total + curvature[:p, :p], (squares, gradient, curvature[p:])
 
         sequences = starts / scale, inputs, outputs
@@ -183,27 +199,27 @@ class Training(eqx.Module):
             curvature = curvature.at[own[:, :, None], own[:, None]].set(rows[..., p:])
             curvature = curvature.at[own, :p].set(rows[..., :p])
             curvature = curvature.at[:p, own].set(jnp.moveaxis(rows[..., :p], -1, 0))
-        return Normal(squares.sum(), gradient, curvature)
+        return NormalEquations(squares.sum(), gradient, curvature)
 
-    def _jitter(self, x: Vector, starts: States) -> Float[Array, ""]:
+    def _noise_response(self, x: Vector, starts: States) -> Float[Array, ""]:
         """The mean squared response to small white noise in the state, from a few fixed draws."""
-        model, scale = self.model(x), state_units(self.given, *self.units).scale
+        model, scale = self.runnable(self.model(x)), state_units(self.given, *self.units).scale
         inputs = self.inputs[:, : max(_PROBED_STEPS // len(starts), _SHORTEST_PROBE)]
         sequences, time, _ = inputs.shape
         count = min(math.ceil(_PROBED_STEPS / (sequences * time)), _MAX_PROBES)
         shape = sequences, time, count, len(scale)
-        kicks = _STATE_NOISE * scale * jax.random.rademacher(jax.random.key(0), shape, x.dtype)
+        noise = _STATE_NOISE * scale * jax.random.rademacher(jax.random.key(0), shape, x.dtype)
 
         def step(carry: tuple[Vector, Array], data: tuple[Vector, Array]) -> tuple[tuple, Array]:
-            (state, shifts), (u, kicks) = carry, data
-            (state, _), push = jax.linearize(lambda state: flat_step(model, state, u), state)
-            shifts, changes = jax.vmap(push)(shifts + kicks)
+            (state, shifts), (u, noise) = carry, data
+            (state, _), linearised = jax.linearize(lambda state: flat_step(model, state, u), state)
+            shifts, changes = jax.vmap(linearised)(shifts + noise)
             return (state, shifts), as_rows(changes)
 
-        def responses(start: Vector, u: Array, kicks: Array) -> Array:
-            return jax.lax.scan(step, (start, jnp.zeros_like(kicks[0])), (u, kicks))[1]
+        def responses(start: Vector, u: Array, noise: Array) -> Array:
+            return jax.lax.scan(step, (start, jnp.zeros_like(noise[0])), (u, noise))[1]
 
-        changes = jax.vmap(responses)(starts, inputs, kicks)
+        changes = jax.vmap(responses)(starts, inputs, noise)
         return jnp.mean(jnp.square(changes / self.units[1].scale))
 
     def _inequalities(self, x: Vector) -> list[Array]:
@@ -220,12 +236,22 @@ class Training(eqx.Module):
         return _BARRIER * sum(map(contracting.barrier_curvature, matrices, changes))
 
 
+def compiled(function: Callable[..., PyTree]) -> Callable[..., Any]:
+    """`equinox.filter_jit` with the bounded cache: leaves that are not arrays are static."""
+
+    @bounded_jit()
+    def packed(batch: Batch) -> Batch:
+        return Batch.of(result=(function(*batch.unpack()["arguments"]), None))
+
+    return lambda *arguments: packed(Batch.of(arguments=(arguments, None))).unpack()["result"]
+
+
 # Compiled once for the choice of a penalty and for the result.
-decode: Callable[..., Any] = eqx.filter_jit(Training.model)
-simulate: Callable[..., tuple[Outputs, States]] = eqx.filter_jit(Training.simulate)
+decode = compiled(Training.model)
+simulate = compiled(Training.simulate)
 
 
 def _size(leaf: Array) -> Array:
-    """The unit in which each entry of an opaque array moves."""
+    """The unit in which each entry of an array of unknown meaning moves."""
     size = jnp.sqrt(jnp.mean(jnp.square(leaf)))
     return jnp.full_like(leaf, jnp.where(size > 0, size, 1))

@@ -1,11 +1,14 @@
-"""Race the restarts of `fit`, and refine the winner."""
+"""Race the restarts of `fit` by successive halving, and refine the winner.
+
+Successive halving (Karnin, Koren and Somekh, 2013) drops the worse half of the candidates at fixed
+points of the budget. The refinement is a path of falling penalties, chosen by hold-out validation.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,51 +17,54 @@ from jaxtyping import Array, Float, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import AbstractJob, Cost, Work, run
-from ...batching.tiles import on_cpu
+from ...batching.tiles import on_cpu, own_bytes
 from ...proofs.certify import certify
-from ..optimise.descent import Search, advance, begin
+from ..optimise.descent import Descent, advance, begin
 from ..optimise.sensitivity import Vector
 from .contracting import largest_factor
-from .objective import Training, decode, simulate
-from .plan import Plan
+from .objective import Training, compiled, decode, simulate
+from .settings import FitSettings
 from .starts import encoded
 
 _LEAST_GAIN = 1e-5  # in the logarithm of the error
 # The shares of the steps after which the worse half stops. On scarce data, several must finish.
 _HALVINGS = {False: (0.2, 0.4, 0.6), True: (0.7,)}
 _PLAUSIBLE = math.log(2)  # how far a restart's loss may lie above the best, for it to have a vote
-_RELAXATIONS = 0.3, 0.02, 1e-3, 0.0
-_TIGHTENINGS = 3
+_RELAXATIONS = 0.3, 0.02, 1e-3, 0.0  # the shares of the first strength that are tried in turn
+# The rate is lowered at most this often, each time by this multiple of what `certify` missed it by.
+_TIGHTENINGS, _OVERSHOOT = 3, 1.5
 _HELD_OUT = 0.2  # the end of each sequence
 _CLEAR_GAIN = 0.99  # of the RMSE there
-_FAR = 1e6
+_FAR = 1e6  # standard deviations: the residual of a run that fails
 
 Tick = Callable[..., None]  # moves the progress bar
 
 
-class Outcome(NamedTuple):
+class Winner(NamedTuple):
     """The chosen restart, its mean squared error at each step, and every restart's last."""
 
     x: Float[np.ndarray, " x"]
     loss: float
     errors: Float[np.ndarray, " steps"]
-    rivals: Float[np.ndarray, " restarts"]
+    restart_errors: Float[np.ndarray, " restarts"]
     strength: float
 
-    def followed_by(self, later: "Outcome") -> "Outcome":
-        return later._replace(errors=np.r_[self.errors, later.errors], rivals=self.rivals)
+    def followed_by(self, later: "Winner") -> "Winner":
+        return later._replace(
+            errors=np.r_[self.errors, later.errors], restart_errors=self.restart_errors
+        )
 
 
 def race(
-    training: Training, starts: Float[np.ndarray, "restarts x"], plan: Plan, tick: Tick
-) -> Outcome:
+    training: Training, starts: Float[np.ndarray, "restarts x"], settings: FitSettings, tick: Tick
+) -> Winner:
     """Step the restarts side by side, and drop those that fall behind."""
-    count, job = len(starts), _Step(starts.shape[1], plan.window)
-    rows, x = np.array(_first_rows(starts, plan.window)), starts.copy()
+    count, job = len(starts), _DescentStepJob(starts.shape[1], settings.window, settings.step_flops)
+    rows, x = np.array(_first_rows(starts, settings.window)), starts.copy()
     losses, errors = np.full((2, count), np.inf, starts.dtype)
     done, racing, history = np.zeros(count, bool), np.arange(count), []
-    halvings = [math.ceil(share * plan.max_steps) for share in _HALVINGS[plan.scarce]]
-    while len(history) < plan.max_steps and not done[racing].all():
+    halvings = [math.ceil(share * settings.max_steps) for share in _HALVINGS[settings.scarce]]
+    while len(history) < settings.max_steps and not done[racing].all():
         # An accelerator runs one batch, and would compile again for each new size.
         live = racing[~done[racing]] if on_cpu() else racing
         answer = run(job, Batch.of(training=(training, None), row=(rows[live], 1)))
@@ -69,13 +75,13 @@ def race(
             racing = racing[losses[racing].argsort()[: math.ceil(len(racing) / 2)]]
     best = losses.argmin()
     plausible = racing[losses[racing] < losses[best] + _PLAUSIBLE]
-    if plan.scarce and len(plausible) > 2:
+    if settings.scarce and len(plausible) > 2:
         best = plausible[_most_typical(training, x[plausible])]
     curve = np.array(history)[:, best]
-    return Outcome(x[best], losses[best], curve, errors, float(training.strength))
+    return Winner(x[best], losses[best], curve, errors, float(training.strength))
 
 
-def relax(training: Training, outcome: Outcome, plan: Plan, tick: Tick) -> Outcome:
+def relax(training: Training, winner: Winner, settings: FitSettings, tick: Tick) -> Winner:
     """Train on with ever weaker penalties, for as long as that is shown to help.
 
     A model with a weaker one is trained without the end of each sequence. It must still predict
@@ -83,39 +89,46 @@ def relax(training: Training, outcome: Outcome, plan: Plan, tick: Tick) -> Outco
     """
     time, dtype = len(training.counted), training.counted.dtype
     held_out = np.arange(time) >= max(math.floor((1 - _HELD_OUT) * time), 1)
-    if not (held_out.any() and outcome.strength and np.isfinite(outcome.loss)):
-        return outcome
-    shorter, longer = (plan._replace(max_steps=math.ceil(plan.max_steps / k)) for k in (4, 2))
-    for strength in outcome.strength * np.array(_RELAXATIONS):
+    if not (held_out.any() and winner.strength and np.isfinite(winner.loss)):
+        return winner
+    shorter, longer = (
+        settings._replace(max_steps=math.ceil(settings.max_steps / k)) for k in (4, 2)
+    )
+    for strength in winner.strength * np.array(_RELAXATIONS):
         weaker = dataclasses.replace(training, strength=np.asarray(strength, dtype))
         partial = dataclasses.replace(weaker, counted=np.asarray(~held_out, dtype))
-        trial = race(partial, outcome.x[None], shorter, tick)
-        before, after = (_residuals(training, x)[:, held_out] for x in (outcome.x, trial.x))
+        trial = race(partial, winner.x[None], shorter, tick)
+        before, after = (_residuals(training, x)[:, held_out] for x in (winner.x, trial.x))
         if np.linalg.norm(after) < _CLEAR_GAIN * np.linalg.norm(before):
-            outcome = outcome.followed_by(race(weaker, trial.x[None], longer, tick))
-        elif not trial.errors[-1] < outcome.errors[-1] / 2:
+            winner = winner.followed_by(race(weaker, trial.x[None], longer, tick))
+        elif not trial.errors[-1] < winner.errors[-1] / 2:
             break  # the penalty was not what held the error up
-    return outcome
+    return winner
 
 
-def tighten(training: Training, outcome: Outcome, plan: Plan, tick: Tick) -> Outcome:
+def tighten(training: Training, winner: Winner, settings: FitSettings, tick: Tick) -> Winner:
     """Train on at a faster rate, if `certify` finds no weighting as good as the barrier's."""
-    if training.rate is None or not np.isfinite(outcome.loss):
-        return outcome
+    if training.rate is None or not np.isfinite(winner.loss):
+        return winner
     wanted = rate = float(training.rate)
-    shorter = plan._replace(max_steps=math.ceil(plan.max_steps / 2))
+    shorter = settings._replace(max_steps=math.ceil(settings.max_steps / 2))
     for _ in range(_TIGHTENINGS):
-        model = decode(training, outcome.x)
-        if (excess := certify(model).contraction - wanted) <= 0:
+        model = decode(training, winner.x)
+        excess = certify(model).contraction - wanted
+        if excess <= 0:
             break
-        rate = max(rate - 1.5 * excess, (rate + float(largest_factor(model))) / 2)
-        settings = np.array([rate, outcome.strength], outcome.x.dtype)
-        tighter = dataclasses.replace(training, rate=settings[0, ...], strength=settings[1, ...])
-        start, head = outcome.x.copy(), encoded(tighter, model)
+        rate = max(rate - _OVERSHOOT * excess, (rate + float(largest_factor(model))) / 2)
+        tighter = dataclasses.replace(
+            training,
+            rate=np.asarray(rate, winner.x.dtype),
+            strength=np.asarray(winner.strength, winner.x.dtype),
+        )
+        start, head = winner.x.copy(), encoded(tighter, model)
         start[: len(head)] = head
-        if np.isfinite((trial := race(tighter, start[None], shorter, tick)).loss):
-            outcome = outcome.followed_by(trial)
-    return outcome
+        trial = race(tighter, start[None], shorter, tick)
+        if np.isfinite(trial.loss):
+            winner = winner.followed_by(trial)
+    return winner
 
 
 def _most_typical(training: Training, xs: Float[np.ndarray, "models x"]) -> int:
@@ -138,31 +151,33 @@ def _residuals(training: Training, x: np.ndarray) -> Float[np.ndarray, "sequence
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step(AbstractJob):
-    """One step of each restart, whose `Search` travels as one row of numbers."""
+class _DescentStepJob(AbstractJob):
+    """One step of each restart, whose `Descent` travels as one row of numbers."""
 
     size: int
     window: int
+    flops: float
 
     def cost(self, batch: Batch) -> Cost:
-        return Cost(2**30, 0)  # a restart fills a core's cache, so each is a chunk of its own
+        # A restart's own matrices fill the vector registers.
+        return Cost(2 * own_bytes(batch), self.flops, vectorises=False)
 
     def begin(self, batch: Batch) -> Work:
         return Work(batch.map(self._member))
 
     def _member(self, training: Training, row: Vector) -> PyTree:
-        _, unravel = ravel_pytree(_search(jnp.zeros(self.size, row.dtype), self.window))
-        search = advance(
+        _, unravel = ravel_pytree(_fresh_descent(jnp.zeros(self.size, row.dtype), self.window))
+        descent = advance(
             lambda x, _: training.evaluate(x, self.window), unravel(row), atol=_LEAST_GAIN
         )
-        point = search.point
-        return ravel_pytree(search)[0], point.x, point.loss, point.notes, search.done
+        point = descent.point
+        return ravel_pytree(descent)[0], point.x, point.loss, point.notes, descent.done
 
 
-def _search(x: Vector, window: int) -> Search:
+def _fresh_descent(x: Vector, window: int) -> Descent:
     return begin(x, jnp.full((), jnp.inf, x.dtype), second_order=window > 0)
 
 
-@eqx.filter_jit
+@compiled
 def _first_rows(starts: Float[np.ndarray, "restarts x"], window: int) -> Array:
-    return jax.vmap(lambda x: ravel_pytree(_search(x, window))[0])(starts)
+    return jax.vmap(lambda x: ravel_pytree(_fresh_descent(x, window))[0])(starts)

@@ -1,4 +1,10 @@
-"""A linear model of some records by subspace identification, which needs no starting guess."""
+"""A linear model of some records by subspace identification, which needs no starting guess.
+
+As in N4SID (Van Overschee and De Moor, 1994), future outputs are regressed on past data and future
+inputs, and the states are the leading singular vectors of the past's share. A and B then follow by
+least squares. Here the poles are then pulled inside a radius, C is fitted to the model's free run,
+and Schwarz's criterion on that run chooses the order.
+"""
 
 from typing import NamedTuple
 
@@ -7,9 +13,11 @@ import scipy.linalg
 from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 
-_MAX_ROWS, _MAX_COLUMNS = 32_768, 1024
+_MAX_ROWS, _MAX_COLUMNS = 32_768, 1024  # of the regression, which then takes about a second
 _MARGIN = 1e-3  # between the poles and the radius
 _ORDERS = 10  # how many are tried
+_ROWS_PER_COLUMN = 8  # the fewest that keep the regression well determined
+_SPARE_SPAN = 8  # the steps by which the windows exceed twice what the highest order needs
 
 Records = Float[np.ndarray, "sequences time _"]
 
@@ -32,8 +40,8 @@ def identify(
     count, time = max(_MAX_ROWS // inputs.shape[1], 1), _MAX_ROWS
     inputs, outputs = inputs[:count, :time], outputs[:count, :time]
     (count, time, r), m = inputs.shape, outputs.shape[-1]
-    most = min(count * time // 8, _MAX_COLUMNS) // (2 * r + m)
-    span = min(2 * max_order // m + 8, time // 4, most)
+    most = min(count * time // _ROWS_PER_COLUMN, _MAX_COLUMNS) // (2 * r + m)
+    span = min(2 * max_order // m + _SPARE_SPAN, time // 4, most)
     if span < 2:
         return []
     # The window of step k runs from k - span to k + span - 1.

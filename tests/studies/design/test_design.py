@@ -6,6 +6,8 @@ import scipy.linalg
 import scipy.optimize
 
 import jaxelman as je
+from jaxelman.batching.programs import program
+from jaxelman.studies.optimise import jobs
 
 KEY = jax.random.key(0)
 N = 8
@@ -167,11 +169,35 @@ def test_a_loss_of_ones_own_on_a_wrapped_step():
     network = je.from_step(lambda s, u: ({"x": A @ s["x"] + u}, u), {"x": np.zeros(2)})
 
     def loss(orbit, inputs):
-        return -1e-9 * jnp.mean(orbit.states["x"] ** 2)
+        return -weight * jnp.mean(orbit.states["x"] ** 2)
 
-    design = je.design_input(network, loss=loss, period=N, power=0.25, key=KEY)
-    assert design.inputs.shape == (N, 2) and design.target is None and design.stable
-    assert design.loss == pytest.approx(-1e-9 * 0.25 / 0.1**2, rel=1e-8)
+    programs = []
+    for weight in 1e-9, 3.0:  # noqa: B007
+        design = je.design_input(network, loss=loss, period=N, power=0.25, key=KEY)
+        assert design.inputs.shape == (N, 2) and design.target is None and design.stable
+        assert design.loss == pytest.approx(-weight * 0.25 / 0.1**2, rel=1e-8)
+        programs.append(program.cache_info().misses)
+    assert programs[0] == programs[1]
+
+
+def test_a_small_slow_entry_beside_a_large_one_in_slices_in_float32(float32, monkeypatch):
+    """Linear systems of mixed scale, as a batch, against their transfer function."""
+    monkeypatch.setattr(jobs, "SLICE_FLOPS", 1)
+    rng, programs = np.random.default_rng(0), []
+    for pole, large, unit in (0.98, 1e5, 1.0), (0.9, 1e2, 1e-4), (-0.7, 1e6, 1e2):
+
+        def step(state, u, pole=pole, large=large, unit=unit):
+            following = jnp.stack([0.5 * state[0] + large, pole * state[1] + unit * u[0]])
+            return following, state[1]
+
+        targets = unit * (rng.normal(size=(2, N, 1)) + 3)
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            designs = je.design_input(je.from_step(step, [0.0, 0.0]), targets, key=KEY, restarts=1)
+        exact = (np.roll(targets, -1, 1) - pole * targets) / unit
+        assert designs.stable.all()
+        np.testing.assert_allclose(designs.inputs, exact, atol=2e-4)
+        programs.append(program.cache_info().misses)
+    assert len(set(programs)) == 1
 
 
 def test_a_batch_under_jit_in_float32(float32):

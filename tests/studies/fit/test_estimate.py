@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
+from jaxelman.batching.programs import program
+from jaxelman.studies.optimise import jobs
 
 RNG = np.random.default_rng(0)
 NET = je.OHFElman.from_weights(
@@ -58,6 +60,21 @@ def test_a_pytree_state_keeps_its_structure_in_float32(float32):
     state = je.estimate_state(net, INPUTS[0, :, 0], outputs)
     assert state["speed"].dtype == jnp.float32
     assert_allclose([state["position"], state["speed"]], [300, -2], rtol=1e-3)
+
+
+def test_states_of_mixed_scale_in_slices_by_one_program(float32, monkeypatch, capsys):
+    monkeypatch.setattr(jobs, "SLICE_FLOPS", 1)
+    rng, inputs, programs = np.random.default_rng(2), INPUTS[0, :10], []
+    for _ in range(4):
+        poles, scales = rng.uniform(0.5, 0.9, 2), 10 ** rng.uniform(-4, 4, 2)
+        start = state = scales * rng.uniform(1, 2, 2)
+        outputs = [state := poles * state + scales * u for u in inputs]
+        net = je.from_step(lambda s, u, a=poles, b=scales: (a * s + b * u,) * 2, [0.0, 0.0])
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            found = je.estimate_state(net, inputs, outputs, progress=True)
+        assert_allclose(found, start, rtol=1e-4)
+        programs.append(program.cache_info().misses)
+    assert len(set(programs)) == 1 and "estimating" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import jaxelman as je
+from jaxelman.batching.programs import program
 from jaxelman.studies.fit import contracting
-from jaxelman.studies.fit import plan as fit_plan
+from jaxelman.studies.fit import settings as fit_settings
 from jaxelman.studies.fit.normal_equations import on_orbit, run_equations
 from jaxelman.studies.fit.subspace import identify, independent_samples
-from jaxelman.studies.fit.units import Units, in_units, state_units
+from jaxelman.studies.fit.units import state_units
 
 KEY = jax.random.key(0)
 TEACHER = je.Elman.from_weights(
@@ -133,7 +134,7 @@ class Lag(eqx.Module):
 
 
 def test_a_wrapped_step_keeps_its_own_parameters_with_lbfgs_in_float32(float32, monkeypatch):
-    monkeypatch.setattr(fit_plan, "_MAX_UNKNOWNS", 0)
+    monkeypatch.setattr(fit_settings, "_MAX_UNKNOWNS", 0)
     inputs = INPUTS[0, :, 0]
     outputs = scipy.signal.lfilter([0.7], [1, -0.9], inputs)
     net = je.from_step(Lag(jnp.array(0.5), jnp.array(2.0)), [0.0])
@@ -152,6 +153,24 @@ def test_a_wrapped_step_is_rescaled_only_if_it_must_be():
     shifted = je.fit(net, 50 * inputs, 500 * outputs + 1e5, key=KEY, restarts=2)
     assert shifted.rmse < 0.3 * 500 * outputs.std()
     assert_allclose(shifted.model.function.network.function.pole, 0.9, atol=0.05)
+
+
+def test_an_activation_is_trained_as_it_is_now_in_float32(float32):
+    def activation(x):
+        return jnp.tanh(x) + slope * x
+
+    programs = []
+    for slope in 0.1, 0.3:
+        outputs, s = [], 0.0
+        for u in INPUTS[0, :, 0]:
+            s = np.tanh(0.5 * s + u) + slope * (0.5 * s + u)
+            outputs.append(1e3 * s)
+        net = je.Elman(1, 1, 1, activation=activation, key=KEY)
+        found = je.fit(net, 1e-3 * INPUTS[0, :, 0], outputs, key=KEY, restarts=4)
+        assert found.rmse < 0.1 and found.model.activation == net.activation
+        assert_allclose([found.model.A[0, 0], abs(found.model.B[0, 0])], [0.5, 1e3], rtol=1e-3)
+        programs.append(program.cache_info().misses)
+    assert programs[0] == programs[1]
 
 
 def torch_lstm():
@@ -178,14 +197,14 @@ def delayed_jordan():
 )
 def test_every_kind_of_network_takes_units_into_its_weights(build):
     units = (
-        Units(np.array([5.0, -40]), np.array([0.1, 30])),
-        Units(np.full(1, 9.0), np.full(1, 4.0)),
+        je.Units(np.array([5.0, -40]), np.array([0.1, 30])),
+        je.Units(np.full(1, 9.0), np.full(1, 4.0)),
     )
 
     @eqx.filter_jit
     def both(net):
         start = net.unflatten_state(state_units(net, *units).offset)
-        raw = in_units(net, *units)(units[0].offset + units[0].scale * INPUTS[0], start)[0]
+        raw = net.in_units(*units)(units[0].offset + units[0].scale * INPUTS[0], start)[0]
         return units[1].standardise(raw), net(INPUTS[0])[0]
 
     assert_allclose(*both(build()), atol=1e-10)
