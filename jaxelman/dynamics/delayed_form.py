@@ -7,10 +7,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from ..batching.host import rounding_of
-from ..intervals.arithmetic import Interval
+from ..intervals.arithmetic import Flags, Interval
 from ..models.activations import Activations
 from ..models.delayed import AbstractDelayedNetwork
 
@@ -107,7 +107,7 @@ class DelayedForm:
             return np.where(slopes.high == 1, 1, slopes.centre * (slopes.low > 0))
         return self._value_and_slope(x)[1]
 
-    def has_kink(self, x: Points) -> Bool[np.ndarray, "*batch"]:
+    def has_kink(self, x: Points) -> Flags:
         """Whether the slope of an activation that some neuron reads jumps at x."""
         step = _KINK_STEP * (np.minimum(self.scale, 1) + abs(x))
         left, right = self.slopes(np.stack([x - step, x + step]))

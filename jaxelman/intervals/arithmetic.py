@@ -7,16 +7,16 @@ undefined becomes infinite or NaN, so a claim must be a comparison that NaN fail
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Union
 
 import numpy as np
-from numpy.typing import ArrayLike
+from jaxtyping import ArrayLike
 
 # NumPy arrays or, where there are no axes, scalars. NumPy's stubs cannot follow which.
 Floats = Any
 Flags = Any
-Operand = Union["Interval", ArrayLike]
+Operand = Union["Interval", ArrayLike, Sequence]
 Index = Any  # whatever NumPy takes between square brackets
 
 EPSILON = 2.0**-52

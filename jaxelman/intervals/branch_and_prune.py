@@ -7,7 +7,7 @@ enlarged again (Rump's epsilon-inflation), so a zero may be found twice, and the
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -27,6 +27,7 @@ _INFLATION, _INFLATIONS = 2.0, 3
 _STILL_SHRINKING, _MOST_NARROWINGS = 0.99, 200
 
 
+@runtime_checkable
 class BoxEquations(Protocol):
     """What the search needs of a system of equations. Boxes have shape (K, n)."""
 
@@ -42,7 +43,7 @@ class BoxEquations(Protocol):
         """Cut each box in two, across one of the `allowed` sides."""
         ...
 
-    def least_radius(self, boxes: Interval) -> Float[np.ndarray, "*K n"]:
+    def least_radius(self, boxes: Interval) -> Float[np.ndarray, "*batch n"]:
         """The radius below which a side is not worth cutting."""
         ...
 

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import wadler_lindig
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike
 
 from ..core.contexts import standard_modes
-from ..intervals.arithmetic import LIBRARY_ERROR, TINY, Interval, down, quietly, up
+from ..intervals.arithmetic import LIBRARY_ERROR, TINY, Floats, Interval, down, quietly, up
 from ..intervals.sampling import find_violation
 
 # Maps the ends (low, high) of intervals to the ends of a range on each.
-Range = Callable[[np.ndarray, np.ndarray], tuple[ArrayLike, ArrayLike]]
-Numbers = float | Sequence[float] | ArrayLike
+Range = Callable[[Floats, Floats], tuple[ArrayLike, ArrayLike]]
+Numbers = Sequence[int | float] | ArrayLike
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -47,10 +47,10 @@ class Activation:
 
     name: str
     function: Callable[[Array], Array]
-    bounds: Sequence[float] | ArrayLike = (-math.inf, math.inf)
+    bounds: Sequence[int | float] | ArrayLike = (-math.inf, math.inf)
     slope_range: Range | None = None
     value_range: Range | None = None
-    range_error: float = 4 * LIBRARY_ERROR
+    range_error: int | float = 4 * LIBRARY_ERROR
     recipe: tuple | None = dataclasses.field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -67,7 +67,7 @@ class Activation:
         gain: Numbers = 1.0,
         shift: Numbers = 0.0,
         scale: Numbers = 1.0,
-        offset: float = 0.0,
+        offset: int | float = 0.0,
     ) -> "Activation":
         """Build `offset + scale * f(gain * x + shift)`, with every fact that f has for proofs.
 
@@ -122,13 +122,15 @@ class Activation:
             return NotImplemented
         if self.recipe or other.recipe:
             return self.recipe == other.recipe
-        return self is other or all(
-            getattr(self, field.name) == getattr(other, field.name)
-            for field in dataclasses.fields(self)
-        )
+        return self is other or self._identity == other._identity
+
+    @property
+    def _identity(self) -> tuple:
+        facts = self.bounds, self.slope_range, self.value_range, self.range_error
+        return self.function, self.name, facts
 
     def __hash__(self) -> int:
-        return hash((self.name, self.recipe))  # a user's function need not be hashable
+        return hash(self.name)  # a user's function need not be hashable
 
     def __repr__(self) -> str:
         return self.name
@@ -145,11 +147,11 @@ class Activation:
         return self  # a copy of its function would be another function to jit
 
 
-def _increasing(function: Callable[[np.ndarray], np.ndarray], underflow: float = 0.0) -> Range:
+def _increasing(function: Callable[[Floats], Floats], underflow: float = 0.0) -> Range:
     return lambda low, high: (function(low) - underflow, function(high) + underflow)
 
 
-def _bell(slope: Callable[[np.ndarray], np.ndarray]) -> Range:
+def _bell(slope: Callable[[Floats], Floats]) -> Range:
     """The slope range of a function whose slope is even and falls away from zero."""
     return lambda low, high: (
         np.maximum(slope(np.maximum(-low, high)) - TINY, 0),
@@ -160,7 +162,7 @@ def _bell(slope: Callable[[np.ndarray], np.ndarray]) -> Range:
 def _ramp(name: str, function: Callable[[Array], Array], start: float, end: float) -> Activation:
     """A function that clips to [start, end]. At a kink it has both slopes."""
 
-    def slope_range(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def slope_range(low: Floats, high: Floats) -> tuple[Floats, Floats]:
         inside = ((low > start) | (start == -math.inf)) & ((high < end) | (end == math.inf))
         return 1.0 * inside, 1.0 * ((high >= start) & (low <= end))
 
@@ -168,7 +170,7 @@ def _ramp(name: str, function: Callable[[Array], Array], start: float, end: floa
     return Activation(name, function, (start, end), slope_range, value_range, range_error=0.0)
 
 
-def _logistic_slope(distance: np.ndarray) -> np.ndarray:
+def _logistic_slope(distance: Floats) -> Floats:
     decayed = np.exp(-distance)
     return decayed / np.square(1 + decayed)
 
@@ -232,17 +234,17 @@ class _WeightedSum:
         object.__setattr__(activation, "recipe", (base, gain, shift, scale, self.offset))
         return activation
 
-    def _function(self, x: Array) -> Array:
+    def _function(self, x: Floats) -> Floats:
         total = self.offset
         for scale, gain, shift in self.terms:
             total = total + scale * self.base.function(gain * x + shift)
-        return total  # pyright: ignore[reportReturnType]
+        return total
 
-    def _value_range(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _value_range(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         total = self._add_up([self.base.values(z) for z in self._arguments(low, high)])
         return total.low, total.high
 
-    def _slope_range(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _slope_range(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         total, rises, falls = Interval.of(0), True, True
         for (scale, gain, _), z in zip(self.terms, self._arguments(low, high), strict=True):
             slopes = self.base.slopes(z)
@@ -259,7 +261,7 @@ class _WeightedSum:
     def _typed(self, number: float) -> Interval:
         return Interval.relative(number, self.rounding)
 
-    def _arguments(self, low: np.ndarray, high: np.ndarray) -> list[Interval]:
+    def _arguments(self, low: Floats, high: Floats) -> list[Interval]:
         z = Interval(low, high)
         return [z * self._typed(gain) + self._typed(shift) for _, gain, shift in self.terms]
 
@@ -319,7 +321,7 @@ class Activations:
     def is_built_in(self) -> bool:
         return all(map(_is_built_in, self.kinds))
 
-    def __call__(self, z: Float[Array, "*shape"], axis: int = 0) -> Float[Array, "*shape"]:
+    def __call__(self, z: Floats, axis: int = 0) -> Floats:
         """Apply each neuron's function. The neurons lie along `axis`."""
         if len(self.kinds) == 1:
             return self.kinds[0].function(z)
@@ -365,14 +367,17 @@ class Activations:
         Facts that a user gave are tried on the function as it is now, and a false one is a
         `ValueError`.
         """
-        for kind in map(_innermost, self.kinds):
+        own = [kind for kind in map(_innermost, self.kinds) if not _is_built_in(kind)]
+        # All are tried, since a certificate still reports on the loops that lack nothing.
+        for kind in own:
+            if kind.slope_range or kind.value_range:
+                _try_facts(kind)
+        for kind in own:
             if missing := [fact for fact in facts if getattr(kind, fact) is None]:
                 return (
                     f"the activation {kind} has no known bounds: wrap it in an Activation with "
                     f"{' and '.join(missing)}, or build it with Activation.from_named"
                 )
-            if not _is_built_in(kind):
-                _try_facts(kind)
         return ""
 
     def _enclose(self, rule: Callable[[Activation, Interval], Interval], z: Interval) -> Interval:

@@ -178,7 +178,7 @@ class StepForm:
 
 def require_provable(caller: str, network: object, others: str = "") -> None:
     """Raise unless the network declares a graph of layers, and runs exactly that graph."""
-    if hasattr(network, "as_layered"):
+    if hasattr(type(network), "as_layered"):
         require_built_in(caller, network)  # or its step need not follow that graph
         return
     expected = f"an Elman, OHFElman, LayeredNetwork or AbstractGraphNetwork{others}"

@@ -198,6 +198,13 @@ def test_facts_that_a_changed_closure_has_outdated_are_refused():
                     call(network)
 
 
+def test_false_facts_are_found_behind_an_activation_without_any():
+    steep = je.Activation("steep", lambda x: jnp.tanh(9 * x), (-1, 1), lambda *_: (0, 1))
+    network = je.OHFElman.from_weights(*[[[0.5]]] * 4, activation=jnp.sin, output_activation=steep)
+    with pytest.raises(ValueError, match="slope_range"):
+        je.certify(network)
+
+
 def test_a_closures_current_value_is_the_one_used():
     gain = [0.5]
     own = je.Activation("own", lambda x: jnp.tanh(gain[0] * x), (-1, 1), lambda *_: (0, gain[0]))

@@ -101,7 +101,7 @@ class Certificate:
     transients: np.ndarray
     reason: str
 
-    def transient_steps(self, size: float, start: float = 1.0) -> int | float:
+    def transient_steps(self, size: int | float, start: int | float = 1.0) -> int | float:
         """The steps after which a distance `start` from the orbit stays at or below `size`.
 
         It is infinite unless the network is proved to contract.

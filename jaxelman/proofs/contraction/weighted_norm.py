@@ -81,7 +81,7 @@ def search_weights(loop: Matrix, states: int, xp: ModuleType) -> tuple[Matrix, M
     The steps are fixed and smooth, so that both namespaces agree and JAX can differentiate them.
     """
     is_state = np.arange(len(loop)) < states
-    tiny = xp.finfo(loop.dtype).tiny ** 0.25
+    tiny = float(xp.finfo(loop.dtype).tiny) ** 0.25
 
     def weighted(logs: Matrix) -> Matrix:
         return loop * xp.exp(logs)[:, None] * xp.exp(-logs)

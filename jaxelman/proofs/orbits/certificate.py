@@ -6,6 +6,7 @@ equations of the whole cycle (`cycle.py`).
 """
 
 import dataclasses
+from typing import cast
 
 import numpy as np
 
@@ -102,7 +103,7 @@ def certify_orbit(
     dtype = float_dtype(network, inputs)
     inputs = as_host_array("inputs", network.as_inputs(inputs, dtype), ())  # as a run rounds them
     size = len(network.rest_state)
-    hint = orbit.states if isinstance(orbit, Orbit) else orbit
+    hint = cast(HostArrayLike, getattr(orbit, "states", orbit))
     states = as_host_array("orbit", hint, ("N", size), finite=False)
     period = states.shape[-2]
     if period % inputs.shape[-2]:

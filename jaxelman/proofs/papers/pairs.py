@@ -17,7 +17,7 @@ from jaxtyping import Float
 
 from ...batching.host import report_progress
 from ...dynamics.equilibria.equations import Equations
-from ...intervals.arithmetic import EPSILON, Interval, above
+from ...intervals.arithmetic import EPSILON, Interval, Operand, above
 from ...models.activations import Activation
 
 # The points of a curve, and of each grid that zooms in on a place. It is odd, so that 0 is one.
@@ -89,7 +89,7 @@ class _Band(NamedTuple):
     gain: Interval
     offset: float
 
-    def __call__(self, x: Interval | np.ndarray) -> Interval:
+    def __call__(self, x: Operand) -> Interval:
         return (self.activation.values(Interval.of(x)) * self.gain).widened(self.offset)
 
     def curves(self, reach: float) -> np.ndarray:

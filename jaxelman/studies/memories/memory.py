@@ -79,7 +79,7 @@ def memorize(
     delays: ArrayLike | Sequence = 1.0,
     *,
     rule: Literal["projection", "hebbian"] = "projection",
-    gain: float = 4.0,
+    gain: int | float = 4.0,
 ) -> Memory:
     """Build a MAM that has stable equilibria with the signs of the given patterns.
 

@@ -91,7 +91,7 @@ def recall(
     cues: Sequence[ArrayLike | Sequence | None],
     *,
     patterns: FieldArrays | None = None,
-    duration: float | None = None,
+    duration: int | float | None = None,
     samples: int = 61,
 ) -> Recall:
     """Recall every field from cues in some, by simulating the delayed network.
