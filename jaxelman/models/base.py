@@ -77,6 +77,23 @@ class AbstractNetwork(AbstractModel):
 
     A subclass supplies `step` and `rest_state`. Fields declared with `member_field` may carry
     leading batch axes.
+
+    Example:
+        ```python
+        class Lag(je.AbstractNetwork):
+            pole: jax.Array = je.member_field(0)
+
+            @property
+            def rest_state(self):
+                return np.zeros(1)
+
+            def step(self, state, u):
+                return self.pole * state + u, state
+
+
+        outputs, _ = Lag(jnp.array([0.5, 0.25]))([1.0, 0.0, 0.0])  # a batch of two
+        assert outputs[:, 2, 0].tolist() == [0.5, 0.25]
+        ```
     """
 
     @abc.abstractmethod
@@ -93,10 +110,12 @@ class AbstractNetwork(AbstractModel):
         """The number of inputs, if the network knows it."""
         return None
 
-    def __call__(
-        self, inputs: Float[ArrayLike, "*batch time r"], state: PyTree | None = None
-    ) -> tuple[PyTree, PyTree]:
+    def __call__(self, inputs: Any, state: PyTree | None = None) -> tuple[PyTree, PyTree]:
         """Run the network over `inputs`, from `state` or from rest.
+
+        Args:
+            inputs: (..., time, r). A vector is one channel.
+            state: Like `rest_state`, with any batch axes. All batch axes broadcast.
 
         Returns:
             The outputs, whose row k answers row k of `inputs`, and the state after the last row.
@@ -112,7 +131,7 @@ class AbstractNetwork(AbstractModel):
             from .traced import trace_network  # which builds on this class
 
             network = trace_network(self, inputs, own_unroll=True)
-        in_pieces = type(self).unroll is AbstractNetwork.unroll
+        in_pieces = type(self).unroll is AbstractNetwork.unroll  # another is traced for one length
         return _unroll(network, inputs, state, in_pieces)
 
     def __hash__(self) -> int:
@@ -130,8 +149,8 @@ class AbstractNetwork(AbstractModel):
             for leaf, declared in zip(leaves, declarations(self, Declaration()), strict=True)
         )
 
-    def unroll(self, inputs: Float[Array, "time r"], state: PyTree) -> tuple[PyTree, PyTree]:
-        """`__call__` for one network, with checked arguments."""
+    def unroll(self, inputs: Float[Array, "time r *lanes"], state: PyTree) -> tuple[PyTree, PyTree]:
+        """`__call__` for one network, with checked arguments: one `step` after another."""
         state, outputs = jax.lax.scan(lambda state, u: self.step(state, u), state, inputs)
         return outputs, state
 
@@ -141,7 +160,7 @@ class AbstractNetwork(AbstractModel):
 
     def as_state(
         self, name: str, state: Any, dtype: np.dtype, axes: tuple[int, ...] = ()
-    ) -> Float[Array, "*batch n"]:
+    ) -> Float[Array, "... n"]:
         """Check a state, or an array of states with `axes`, and flatten each to a vector."""
         rest, structure = jax.tree.flatten(self.rest_state)
         try:
@@ -217,7 +236,9 @@ def flatten_state(state: PyTree) -> Float[Array, " n"]:
 
 
 def unroll_by_steps(
-    network: AbstractNetwork, inputs: Float[Array, "time r *lanes"], state: Float[Array, "n *lanes"]
+    network: AbstractNetwork,
+    inputs: Float[Array, "time r *#lanes"],
+    state: Float[Array, "n *#lanes"],
 ) -> tuple[PyTree, PyTree]:
     """The outputs and the last state of one network, or of a tile, from a flat state."""
     return network.unroll(inputs, network.unflatten_state(state))

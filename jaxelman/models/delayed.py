@@ -1,4 +1,7 @@
-"""Continuous-time networks with a delay on each synapse."""
+"""Continuous-time networks with a delay on each synapse.
+
+They are Hopfield networks (1984) with transmission delays, as in Marcus and Westervelt (1989).
+"""
 
 import collections
 import itertools
@@ -124,6 +127,12 @@ class DelayedNetwork(AbstractDelayedNetwork):
         bias: A constant input, for all neurons or for each.
         activation: f, as a name, an elementwise function, or a list with one for each neuron.
         key: A JAX random key.
+
+    Example:
+        ```python
+        net = je.DelayedNetwork(3, delays=2.0, key=jax.random.key(0))
+        assert net.W.shape == (3, 3) and np.all(net.synapses.delays == 2)
+        ```
     """
 
     listed: Bool[Array, "*#batch n Kn"] | None = member_field(2, "never")
@@ -153,6 +162,14 @@ class DelayedNetwork(AbstractDelayedNetwork):
         """Build a network from W (n, n), whose rows receive and whose columns send.
 
         Any array may have leading batch axes. A batch of shared delays has shape (..., 1, 1).
+
+        The other arguments are the constructor's.
+
+        Example:
+            ```python
+            net = je.DelayedNetwork.from_weights([[0, -2], [1, 0]], delays=[[0, 1], [3, 0]])
+            assert net.size == 2 and net.delays[1, 0] == 3  # from neuron 0 to neuron 1
+            ```
         """
         W = _as_square(W, float_dtype(W, delays, decay, bias))
         return cls._from_fields(W, delays, decay, bias, activation, listed=None)
@@ -170,13 +187,21 @@ class DelayedNetwork(AbstractDelayedNetwork):
 
         A pair of neurons may be listed several times. Training changes only the listed links.
         Without `size`, the highest index in the list belongs to the last neuron.
+
+        Example:
+            ```python
+            net = je.DelayedNetwork.from_synapses([(0, 0, 3.0, 0.1), (0, 0, -1.0, 2.0)])
+            assert net.synapses.weights.ravel().tolist() == [3, -1]
+            ```
         """
         links = [_as_link(index, link) for index, link in enumerate(synapses)]
         least = max((max(link[:2]) + 1 for link in links), default=1)
         n = least if size is None else as_count("size", size, least)
         counts = collections.defaultdict(itertools.count)
         rows = np.array([target for _, target, *_ in links], int)
-        columns = np.array([link[0] + n * next(counts[link[:2]]) for link in links], int)
+        # A pair's k-th link goes in the k-th square of W.
+        squares = [next(counts[source, target]) for source, target, *_ in links]
+        columns = np.array([link[0] for link in links], int) + n * np.array(squares, int)
         weights, delays = ([link[item] for link in links] for item in (2, 3))
         dtype = float_dtype(weights, delays, decay, bias)
         weights = as_array("weight of synapses", weights, (len(links),), dtype)
@@ -213,6 +238,12 @@ class MAM(AbstractDelayedNetwork):
     Args:
         fields: The number of neurons in each field.
         delays: As for `DelayedNetwork`, like the arguments that follow.
+
+    Example:
+        ```python
+        mam = je.MAM(fields=(2, 3), key=jax.random.key(0))
+        assert not mam.W[mam.field(1), mam.field(1)].any()
+        ```
     """
 
     fields: tuple[int, ...] = eqx.field(static=True, kw_only=True)
@@ -241,7 +272,14 @@ class MAM(AbstractDelayedNetwork):
         bias: Any = 0.0,
         activation: ActivationsLike = "tanh",
     ) -> Self:
-        """Build a MAM as `DelayedNetwork.from_weights` does. W must be zero inside each field."""
+        """Build a MAM as `DelayedNetwork.from_weights` does. W must be zero inside each field.
+
+        Example:
+            ```python
+            mam = je.MAM.from_weights([[0, 2], [2, 0]], delays=1.0, fields=(1, 1))
+            assert mam.field(1) == slice(1, 2)
+            ```
+        """
         fields = _as_fields(fields)
         W = _as_square(W, float_dtype(W, delays, decay, bias))
         if sum(fields) != W.shape[-1]:
@@ -284,11 +322,12 @@ class MAM(AbstractDelayedNetwork):
         return tuple(jnp.split(jnp.asarray(states), np.cumsum(self.fields[:-1]), axis=-1))
 
 
-def require_delayed(network: Any) -> None:
+def require_delayed(network: object) -> None:
+    """Raise unless it has the one delayed equation that the solvers know."""
     if not isinstance(network, AbstractDelayedNetwork):
         found = type(network).__name__
         raise TypeError(f"network is a {found}, but a DelayedNetwork or a MAM was expected")
-    require_built_in("the work on delayed networks", network)
+    require_built_in("the solver of delayed networks", network)
 
 
 def _as_fields(fields: Sequence[int]) -> tuple[int, ...]:
@@ -324,7 +363,7 @@ def _as_link(index: int, link: Sequence[Any]) -> tuple[int, int, Any, Any]:
     return source, as_count(f"the target of {name}", target, 0), weight, delay
 
 
-def _as_delays(value: Any, W: Array) -> Float[Array, "*batch #n #Kn"]:
+def _as_delays(value: Any, W: Array) -> Float[Array, "*batch _ _"]:
     delays = as_array("delays", value, (), W.dtype)
     require("delays", delays, lambda delays: delays >= 0, "zero or more")
     if delays.ndim == 0:

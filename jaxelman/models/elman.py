@@ -1,4 +1,8 @@
-"""Elman networks: classical, modified, and with output feedback."""
+"""Elman networks: classical (Elman, 1990), modified, and with output feedback.
+
+The equations are those that Covachev and Covacheva (2020) study, with biases added. Here the output
+of a step answers that step's input, where the paper's answers the one before.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -54,7 +58,9 @@ class AbstractElman(AbstractNetwork):
     def _holds_user_code(self) -> bool:
         return not (self.activation.is_built_in and self.output_activation.is_built_in)
 
-    def hidden(self, context: Float[Array, " n"], u: Float[Array, " r"]) -> Float[Array, " n"]:
+    def hidden(
+        self, context: Float[Array, "n *#lanes"], u: Float[Array, "r *#lanes"]
+    ) -> Float[Array, "n *#lanes"]:
         """The hidden layer's value x."""
         return fire(self.activation, self.hidden_bias, [(self.B, u), (self.A, context)])
 
@@ -145,6 +151,13 @@ class Elman(AbstractElman):
         activation: f, as a name, an elementwise function, or a list with one for each neuron.
         output_activation: g, likewise.
         key: A JAX random key.
+
+    Example:
+        ```python
+        net = je.Elman(in_size=2, hidden_size=8, out_size=1, alpha=0.3, key=jax.random.key(0))
+        outputs, state = net(np.ones((100, 2)))
+        assert outputs.shape == (100, 1) and state.shape == (8,)
+        ```
     """
 
     def __init__(
@@ -177,6 +190,25 @@ class Elman(AbstractElman):
         """Build a network from A (n, n), B (n, r) and C (m, n). Without C, y = x.
 
         Rows receive and columns send. Any array, alpha too, may have leading batch axes.
+
+        Args:
+            A: From the context to the hidden layer.
+            B: From the input to the hidden layer.
+            C: From the hidden layer to the output.
+            alpha: One number in [0, 1) for each network. So a vector makes a batch of networks.
+            hidden_bias: A number, or one for each neuron. Zero by default.
+            output_bias: Likewise.
+            activation: f, as for the constructor.
+            output_activation: g, likewise.
+
+        Returns:
+            The network, or a batch of them.
+
+        Example:
+            ```python
+            unit = je.Elman.from_weights([[1]], [[1]], alpha=0.5, activation="identity")
+            assert unit([1, 0, 0])[0].ravel().tolist() == [1, 1, 1.5]
+            ```
         """
         dtype = float_dtype(A, B, C, hidden_bias, output_bias)
         fields = _checked(
@@ -193,8 +225,8 @@ class Elman(AbstractElman):
         return np.zeros(self.hidden_size, self.A.dtype)
 
     def step(
-        self, state: Float[Array, " n"], u: Float[Array, " r"]
-    ) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
+        self, state: Float[Array, "n *#lanes"], u: Float[Array, "r *#lanes"]
+    ) -> tuple[Float[Array, "n *#lanes"], Float[Array, "m *#lanes"]]:
         x = self.hidden(state, u)
         y = fire(self.output_activation, self.output_bias, [(self.C, x)])
         return remember(self.alpha, state, x), y
@@ -206,7 +238,16 @@ class OHFElman(AbstractElman):
 
         y = g(C x + D r + output_bias);   r' = gamma r + y
 
-    The hidden layer and the arguments are those of `Elman`, and gamma lies in [0, 1).
+    The hidden layer and the other arguments are those of `Elman`.
+
+    Args:
+        gamma: The output context's factor, in [0, 1).
+
+    Example:
+        ```python
+        net = je.OHFElman(2, 8, 1, alpha=0.3, gamma=0.2, key=jax.random.key(0))
+        assert net.D.shape == (1, 1) and net.rest_state.shape == (8 + 1,)
+        ```
     """
 
     paper_layers: ClassVar[tuple[str, ...]] = ("hidden", "output")
@@ -246,7 +287,14 @@ class OHFElman(AbstractElman):
         activation: ActivationsLike = "tanh",
         output_activation: ActivationsLike = "identity",
     ) -> Self:
-        """Build a network as `Elman.from_weights` does, with the feedback D (m, m)."""
+        """Build a network as `Elman.from_weights` does, with the feedback D (m, m).
+
+        Example:
+            ```python
+            net = je.OHFElman.from_weights([[0.5]], [[1]], C=[[2]], D=[[0.25]], gamma=0.25)
+            assert net.linear_loop == 0.5
+            ```
+        """
         dtype = float_dtype(A, B, C, D, hidden_bias, output_bias)
         fields = _checked(
             A, B, C, alpha, hidden_bias, output_bias, activation, output_activation, dtype
@@ -260,7 +308,7 @@ class OHFElman(AbstractElman):
         return cls.from_weights(**_blank_matrices("ABCD", shapes), **structure)
 
     @property
-    def rest_state(self) -> Float[np.ndarray, " n+m"]:
+    def rest_state(self) -> Float[np.ndarray, " state"]:
         return np.zeros(self.hidden_size + self.out_size, self.A.dtype)
 
     @property
@@ -278,7 +326,7 @@ class OHFElman(AbstractElman):
         return super().scalable_parameters() | {"gamma": gamma}
 
     def variables(
-        self, state: Float[Array, " n+m"], u: Float[Array, " r"]
+        self, state: Float[Array, " state"], u: Float[Array, " r"]
     ) -> dict[str, Float[Array, " _"]]:
         return super().variables(state, u) | {"yC": state[self.hidden_size :]}
 
@@ -287,8 +335,8 @@ class OHFElman(AbstractElman):
         return links | {("output", "output", 1): self.D}, alphas | {"output": self.gamma}
 
     def step(
-        self, state: Float[Array, " n+m"], u: Float[Array, " r"]
-    ) -> tuple[Float[Array, " n+m"], Float[Array, " m"]]:
+        self, state: Float[Array, " state"], u: Float[Array, " r"]
+    ) -> tuple[Float[Array, " state"], Float[Array, " m"]]:
         s, r = state[: self.hidden_size], state[self.hidden_size :]
         x = self.hidden(s, u)
         y = fire(self.output_activation, self.output_bias, [(self.C, x), (self.D, r)])

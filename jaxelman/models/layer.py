@@ -14,19 +14,19 @@ from ..core.checks import as_array, require
 from .activations import Activations
 
 Product = Callable[[Array, Array], Array]
-Links = Iterable[tuple[Float[Array, "n _ *lanes"] | None, Float[Array, "_ *lanes"]]]
+Links = Iterable[tuple[Float[Array, "n _ *#lanes"] | None, Float[Array, "_ *#lanes"]]]
 
 
 def fire(
-    activation: Activations, bias: Float[Array, "n *lanes"], links: Links
-) -> Float[Array, "n *lanes"]:
+    activation: Activations, bias: Float[Array, "n *#lanes"], links: Links
+) -> Float[Array, "n *#lanes"]:
     """A layer's value."""
     return activation(net_input(bias, links))
 
 
 def net_input(
-    bias: Float[Array, "n *lanes"], links: Links, product: Product = matvec
-) -> Float[Array, "n *lanes"]:
+    bias: Float[Array, "n *#lanes"], links: Links, product: Product = matvec
+) -> Float[Array, "n *#lanes"]:
     """The sum that a layer receives from `(weight, source)` pairs. None is the identity."""
     for weight, source in links:
         bias = bias + (source if weight is None else product(weight, source))
@@ -34,15 +34,15 @@ def net_input(
 
 
 def remember(
-    factor: Float[Array, "*lanes"],
-    context: Float[Array, "n *lanes"],
-    value: Float[ArrayLike, "n *lanes"],
-) -> Float[Array, "n *lanes"]:
+    factor: Float[ArrayLike, "..."],
+    context: Float[Array, "n *#lanes"],
+    value: Float[Array, "n *#lanes"] | float,
+) -> Float[Array, "n *#lanes"]:
     """The next context of a layer that has just fired `value`."""
     return clip_factor(factor) * context + value
 
 
-def clip_factor(factor: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def clip_factor(factor: Float[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
     """Clip a context factor into [0, 1), where training may have pushed it out."""
     below_one = 1 - jnp.finfo(jnp.result_type(factor, float)).epsneg
     # jnp.clip would halve the gradient at 0, the classical network.
@@ -54,7 +54,7 @@ def apply_to_rows(weight: Float[Array, "m n"] | None, rows: Float[Array, "time n
     return rows if weight is None else jnp.matmul(rows, weight.T, precision="highest")
 
 
-def join(pieces: list[Float[Array, "_ *#lanes"]]) -> Float[Array, "n *lanes"]:
+def join(pieces: list[Float[Array, "_ *#lanes"]]) -> Float[Array, "n *#lanes"]:
     """Put the pieces of a state end to end. Some may be shared by all lanes."""
     lanes = jnp.broadcast_shapes(*(piece.shape[1:] for piece in pieces))
     return jnp.concatenate([jnp.broadcast_to(piece, (len(piece), *lanes)) for piece in pieces])

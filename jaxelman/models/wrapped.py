@@ -39,6 +39,15 @@ def from_step(step: StepFunction, rest_state: PyTree) -> StepNetwork:
         step: Advances one network by one input vector.
         rest_state: The state before any input: an array, or any pytree of arrays. Whole
             numbers in it become floats.
+
+    Returns:
+        A network that every solver takes. Each call sees the step's closure as it is then.
+
+    Example:
+        ```python
+        net = je.from_step(lambda state, u: (0.5 * state + u, state), rest_state=[0.0])
+        assert net([1.0, 0.0, 0.0])[0].ravel().tolist() == [0, 1, 0.5]
+        ```
     """
     if not callable(step):
         raise TypeError(f"step is {step!r}, but a function (state, u) -> (state, y) was expected")

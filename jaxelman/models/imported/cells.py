@@ -66,6 +66,18 @@ def from_cell(cell: Cell, readout: Callable[[Array], PyTree] | None = None) -> C
     Args:
         cell: An `equinox.nn.GRUCell` or `equinox.nn.LSTMCell`.
         readout: Maps the hidden vector h to y, as an `equinox.nn.Linear` does. Without it, y = h.
+
+    Returns:
+        A network whose state is the cell's: h, or (h, c) for an LSTM.
+
+    Example:
+        ```python
+        import equinox as eqx
+
+        net = je.from_cell(eqx.nn.LSTMCell(1, 4, key=jax.random.key(0)))
+        outputs, (h, c) = net([1.0, 0.0, 0.0])
+        assert np.allclose(outputs[-1], h)
+        ```
     """
     if not isinstance(cell, Cell):
         raise TypeError(

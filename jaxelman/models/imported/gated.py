@@ -1,4 +1,13 @@
-"""Stacks of GRU or LSTM layers, with PyTorch's equations and its order of gates."""
+"""Stacks of GRU or LSTM layers, with PyTorch's equations and its order of gates.
+
+A GRU (Cho et al., 2014), in which PyTorch applies the reset gate after the product:
+
+    r, z = sigmoid(W x + U h + b);   n = tanh(Wn x + bn + r (Un h + cn));   h' = (1 - z) n + z h
+
+An LSTM (Hochreiter and Schmidhuber, 1997) with a forget gate, and with a projection P if given:
+
+    i, f, o = sigmoid(W x + U h + b);   c' = f c + i tanh(Wg x + Ug h + bg);   h' = P (o tanh c')
+"""
 
 from typing import Literal, Self
 
@@ -29,16 +38,16 @@ class GatedLayer(eqx.Module):
     bias_hh: Float[Array, "*#batch gates"] = member_field(1)
     weight_hr: Float[Array, "*#batch h c"] | None = member_field(2, default=None)
 
-    def advance(self, carry: Carry, drive: Float[Array, " gates"]) -> Carry:
+    def advance(self, carry: Carry, drive: Float[Array, "gates *lanes"]) -> Carry:
         """The next state, given the input's share of the gates."""
         own = matvec(self.weight_hh, carry[0]) + self.bias_hh
         if len(carry) == 1:
             (r_in, z_in, n_in), (r_own, z_own, n_own) = jnp.split(drive, 3), jnp.split(own, 3)
             new = jnp.tanh(n_in + sigmoid(r_in + r_own) * n_own)
             return (new + sigmoid(z_in + z_own) * (carry[0] - new),)
-        admit, keep, new, show = jnp.split(drive + own, 4)
-        c = sigmoid(keep) * carry[1] + sigmoid(admit) * jnp.tanh(new)
-        h = sigmoid(show) * jnp.tanh(c)
+        input_gate, forget_gate, new, output_gate = jnp.split(drive + own, 4)
+        c = sigmoid(forget_gate) * carry[1] + sigmoid(input_gate) * jnp.tanh(new)
+        h = sigmoid(output_gate) * jnp.tanh(c)
         return h if self.weight_hr is None else matvec(self.weight_hr, h), c
 
     def unroll(self, carry: Carry, inputs: Float[Array, "time r"]) -> tuple[Carry, Array]:
@@ -55,6 +64,19 @@ class GatedNetwork(AbstractNetwork):
     """The network that `from_torch` makes of a GRU or an LSTM.
 
     The state is one vector: h of each layer and then, for an LSTM, c of each layer.
+
+    Attributes:
+        layers: Each layer's parameters, under PyTorch's names.
+        readout_weight: The matrix of the linear readout, or None for y = h.
+        readout_bias: Its bias, or None.
+        kind: "GRU" or "LSTM".
+        carry_sizes: The size of one layer's h and, for an LSTM, of its c.
+
+    Example:
+        ```python
+        net = je.from_torch({"weight_ih_l0": np.ones((6, 1)), "weight_hh_l0": np.ones((6, 2))})
+        assert net.kind == "GRU" and net.layers[0].weight_hh.shape == (6, 2)
+        ```
     """
 
     layers: tuple[GatedLayer, ...]
@@ -76,8 +98,8 @@ class GatedNetwork(AbstractNetwork):
         return np.zeros(len(self.layers) * sum(self.carry_sizes), self.layers[0].weight_hh.dtype)
 
     def step(
-        self, state: Float[Array, " n"], u: Float[Array, " r"]
-    ) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
+        self, state: Float[Array, "n *#lanes"], u: Float[Array, "r *#lanes"]
+    ) -> tuple[Float[Array, "n *#lanes"], Float[Array, "m *#lanes"]]:
         carries, x = [], u
         for layer, carry in zip(self.layers, self._unpack(state), strict=True):
             carries.append(layer.advance(carry, matvec(layer.weight_ih, x) + layer.bias_ih))
@@ -127,16 +149,16 @@ class GatedNetwork(AbstractNetwork):
             carries.append(carry)
         return jax.vmap(self._read_out)(xs), _pack(carries)
 
-    def _read_out(self, h: Float[Array, " h"]) -> Float[Array, " m"]:
+    def _read_out(self, h: Float[Array, "h *#lanes"]) -> Float[Array, "m *#lanes"]:
         if self.readout_weight is None or self.readout_bias is None:
             return h
         return matvec(self.readout_weight, h) + self.readout_bias
 
-    def _unpack(self, state: Float[Array, " n"]) -> list[Carry]:
+    def _unpack(self, state: Float[Array, "n *lanes"]) -> list[Carry]:
         depth = len(self.layers)
         pieces = jax.lax.split(state, np.repeat(self.carry_sizes, depth).tolist())
         return [tuple(pieces[index::depth]) for index in range(depth)]
 
 
-def _pack(carries: list[Carry]) -> Float[Array, " n"]:
+def _pack(carries: list[Carry]) -> Float[Array, "n *lanes"]:
     return join([piece for pieces in zip(*carries, strict=True) for piece in pieces])

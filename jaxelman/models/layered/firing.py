@@ -25,8 +25,11 @@ class Circuit(NamedTuple):
     product: Product = matvec
 
     def step(
-        self, stages: Iterable[Names], state: Float[Array, "n *lanes"], u: Float[Array, "r *lanes"]
-    ) -> tuple[Float[Array, "n *lanes"], Float[Array, "m *lanes"]]:
+        self,
+        stages: Iterable[Names],
+        state: Float[Array, "n *#lanes"],
+        u: Float[Array, "r *#lanes"],
+    ) -> tuple[Float[Array, "n *#lanes"], Float[Array, "m *#lanes"]]:
         memories = {name: state[span] for name, span in self.graph.spans.items()}
         values, _ = self.fire(stages, self.biases, {INPUT: u}, memories)
         following = self.remember(memories, values)

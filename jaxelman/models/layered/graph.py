@@ -93,7 +93,8 @@ class Graph:
         """Where the state holds each source's memory."""
         spans, start = {}, 0
         for name, depth in self.depths.items():
-            spans[name] = slice(start, start := start + depth * self.sizes[name])
+            spans[name] = slice(start, start + depth * self.sizes[name])
+            start = spans[name].stop
         return spans
 
     @functools.cached_property

@@ -1,4 +1,12 @@
-"""Networks of named layers, joined by links with any whole delay."""
+"""Networks of named layers, joined by links with any whole delay.
+
+These are the layered digital dynamic networks of De Jesús and Hagan (2007), with a context factor
+added to each layer:
+
+    x(k) = f(bias + sum of weight @ read);   c(k) = alpha c(k - 1) + x(k)
+
+A link reads its source's value x(k) if it has no delay, and the context c(k - delay) otherwise.
+"""
 
 import dataclasses
 import itertools
@@ -23,7 +31,7 @@ from .graph import INPUT, Edge, Graph, Names, Split, wire
 from .units import arrays_in_units, state_in_units
 from .unrolling import unroll
 
-MAX_DELAY = 1_000_000
+MAX_DELAY = 1_000_000  # the state holds an entry for each step of a delay
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +44,13 @@ class Layer:
         alpha: A context factor in [0, 1). Delayed links out of the layer then read its context
             `c(k) = alpha c(k - 1) + x(k)` in place of x. None is a zero that is never trained.
         bias: A number or a vector. Zero by default.
+
+    Example:
+        ```python
+        layers = {"h": je.Layer(3, "relu", alpha=0.5)}
+        links = [je.Link("input", "h"), je.Link("h", "h", delay=1)]
+        assert je.LayeredNetwork(1, layers, links, "h", key=jax.random.key(0)).alphas["h"] == 0.5
+        ```
     """
 
     size: int
@@ -54,6 +69,13 @@ class Link:
         delay: A whole number of steps. With 0 the link reads the source's value x(k). With more
             it reads the context c(k - delay), which is x(k - delay) if the source has no alpha.
         weight: A matrix (target size, source size). Random by default.
+
+    Example:
+        ```python
+        late = je.Link("input", "y", delay=2, weight=[[1.0]])
+        net = je.LayeredNetwork(1, {"y": je.Layer(1, "identity")}, [late], "y")
+        assert net([1.0, 0.0, 0.0])[0].ravel().tolist() == [0, 0, 1]
+        ```
     """
 
     source: str
@@ -82,6 +104,14 @@ class LayeredNetwork(AbstractNetwork):
         weights: The matrices, by `(source, target, delay)`.
         biases: The biases, by layer.
         alphas: The context factors of the layers that have one. They are clipped on use.
+
+    Example:
+        ```python
+        layers = {"h": je.Layer(3), "y": je.Layer(1, "identity")}
+        links = [je.Link("input", "h"), je.Link("h", "y"), je.Link("y", "h", delay=2)]
+        net = je.LayeredNetwork(1, layers, links, "y", key=jax.random.key(0))
+        assert net.firing_order == ("h", "y") and net.rest_state.shape == (2,)
+        ```
     """
 
     weights: dict[tuple[str, str, int], Float[Array, "*#batch _ _"]] = member_field(2)
@@ -147,6 +177,12 @@ class LayeredNetwork(AbstractNetwork):
             feedback: `(q, p)` adds a link with delay 1 from layer q to layer p, counted from 1.
             alpha: The context factor of layer q.
             key: A JAX random key.
+
+        Example:
+            ```python
+            net = je.LayeredNetwork.stack(1, [3, 3, 1], feedback=(2, 1), key=jax.random.key(0))
+            assert net.split.cores == (("layer1", "layer2"),)
+            ```
         """
         names = [f"layer{index + 1}" for index in range(as_count("len(sizes)", len(sizes)))]
         layers = {name: Layer(size, activation) for name, size in zip(names, sizes, strict=True)}
@@ -172,7 +208,16 @@ class LayeredNetwork(AbstractNetwork):
         *,
         key: PRNGKeyArray,
     ) -> Self:
-        """A Jordan network: the layer "hidden" reads the context of the layer "output"."""
+        """A Jordan network: the layer "hidden" reads the context of the layer "output".
+
+        The arguments are those of `Elman`, but alpha belongs to the output's context.
+
+        Example:
+            ```python
+            net = je.LayeredNetwork.jordan(1, 3, 1, alpha=0.5, key=jax.random.key(0))
+            assert net.weights["output", "hidden", 1].shape == (3, 1)
+            ```
+        """
         layers = {
             "hidden": Layer(hidden_size, activation),
             "output": Layer(out_size, output_activation, alpha),
@@ -251,8 +296,12 @@ class LayeredNetwork(AbstractNetwork):
         return self
 
     def step(
-        self, state: Float[Array, " n"], u: Float[Array, " r"], *, in_stages: bool = False
-    ) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
+        self,
+        state: Float[Array, "n *#lanes"],
+        u: Float[Array, "r *#lanes"],
+        *,
+        in_stages: bool = False,
+    ) -> tuple[Float[Array, "n *#lanes"], Float[Array, "m *#lanes"]]:
         """Advance by one input, firing one layer at a time, or a stage at a time if `in_stages`."""
         stages = self.stages if in_stages else one_by_one(self.firing_order)
         return self._circuit.step(stages, state, u)

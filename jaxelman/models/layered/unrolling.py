@@ -1,4 +1,12 @@
-"""A whole run of a graph of layers. Only its loops are scanned; the rest is done at once."""
+"""A whole run of a graph of layers. Only its loops are scanned; the rest is done at once.
+
+The strongly connected components of the graph run one after another, each over all time. A layer on
+no loop is then one matrix product. A loop's derivative is the scan of its linearisation,
+
+    dx(k) = f'(z(k)) (sum of weight @ dread(k) + dweight @ read(k) + dbias)
+
+whose transpose is backpropagation through time, with each weight's gradient as one product.
+"""
 
 import dataclasses
 import functools

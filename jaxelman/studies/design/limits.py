@@ -1,4 +1,9 @@
-"""The convex set of inputs that a design may use: amplitude, power and band."""
+"""The convex set of inputs that a design may use: amplitude, power and band.
+
+The band is kept by projection, since the unknowns pass through a Fourier filter. `excess` is the
+distance to the box and to the ball, for the augmented Lagrangian. `enforce` ends a round by moving
+towards a point inside, which keeps all three limits at once where projections in turn would not.
+"""
 
 import math
 from typing import Any
@@ -12,6 +17,7 @@ from ...core.checks import as_count, is_concrete, require
 
 Inputs = Float[Array, "period r"]
 Pair = tuple[Inputs, Inputs]  # one array for the amplitude, and one for the power
+_POWER_MARGIN = 16  # roundings, so that the mean square keeps its limit however it is summed
 
 
 class Limits(eqx.Module):
@@ -74,7 +80,7 @@ class Limits(eqx.Module):
             reach = jnp.where(clipped == u, 1, (clipped - self.inside) / (u - self.inside))
             clipped = self.inside + reach.min(0) * (u - self.inside)
         least, own = _rms(self.quietest), _rms(clipped)
-        allowed = jnp.sqrt(self.power) * (1 - 16 * jnp.finfo(u.dtype).eps)
+        allowed = jnp.sqrt(self.power) * (1 - _POWER_MARGIN * jnp.finfo(u.dtype).eps)
         share = jnp.where(allowed > least, (allowed - least) / (own - least), 0)
         clipped = jnp.where(
             own > allowed, self.quietest + share * (clipped - self.quietest), clipped
