@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ..files.model_files import Model
 
 NO_RESULT, BAD_INPUT = 1, 2
+# An orbit diagram has this many dots for each value, and a figure has room for this many values.
 _SAMPLES, _DIAGRAM_POINTS = 64, 10_000
 
 app = typer.Typer(
@@ -98,8 +99,9 @@ def analyze(
         if isinstance(read.network, AbstractNetwork):
             from .analysis.discrete import DiscreteAnalysis
 
-            if histories or duration:
+            if histories or duration is not None:
                 raise ValueError(f"{model}: --histories and --duration are for delayed networks")
+            assert read.inputs is not None
             analysis = DiscreteAnalysis.of(read.network, read.inputs, read.guess, proofs)
         else:
             from .analysis.delayed import HISTORIES, DelayedAnalysis
@@ -140,7 +142,9 @@ def sweep(
     plot: PlotOption = None,
     inputs: InputsOption = None,
     starts: Annotated[int, typer.Option(help="Count the attractors from this many starts.")] = 0,
-    duration: Annotated[float | None, typer.Option(help="How long a delayed network runs.")] = None,
+    duration: Annotated[
+        float | None, typer.Option(help="How long each delayed network runs, if not as it needs.")
+    ] = None,
 ) -> None:
     """Find what a network does from rest, over a grid of parameters.
 
@@ -160,7 +164,7 @@ def sweep(
                 f"--plot needs two --vary options, or one with at most {_DIAGRAM_POINTS:,} values "
                 "for a discrete network"
             )
-        options = {"starts": starts, "duration": duration or read.duration}
+        options = {"starts": starts, "duration": read.duration if duration is None else duration}
         _print_steps(read, inputs)
         table = sweep_grid(builder(read), grid, out, samples=_SAMPLES * is_diagram, **options)
         print(count_regimes(table))

@@ -2,29 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
-from typing import Any
 
-import equinox as eqx
 import numpy as np
 import xarray as xr
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from ..files.model_files import Model
+from ..files.numbers import parse_number
+from ..models.base import AbstractModel, Parameter
 from ..models.delayed import AbstractDelayedNetwork
-from ..models.imported.gated import GatedNetwork
-from ..models.layered.graph import INPUT
-from ..models.layered.network import LayeredNetwork
 from .analysis.output import table as text_table
 
-MAX_POINTS = 10**8
-_FACTORS = "alpha", "gamma"
+MAX_POINTS = 10**8  # a table of some 3 GB
 
 
 def parse_grid(texts: Sequence[str], model: Model) -> dict[str, np.ndarray]:
     """Read each `NAME=START:STOP:COUNT` or `NAME=VALUE,VALUE,...`."""
-    names = ["gain", "amplitude", "offset"]
-    names += [name for name in (*_FACTORS, "delays", "decay") if hasattr(model.network, name)]
+    parameters = model.network.scalable_parameters()
+    declared = list(parameters)
+    names = [*declared[:1], "amplitude", "offset", *declared[1:]]  # the usual three come first
     grid = {}
     for text in texts:
         name, _, values = (part.strip() for part in text.partition("="))
@@ -32,7 +28,9 @@ def parse_grid(texts: Sequence[str], model: Model) -> dict[str, np.ndarray]:
             if name not in names or name in grid:
                 raise ValueError(f"this model can vary {', '.join(names)}, each once")
             room = MAX_POINTS // math.prod(map(len, grid.values()))
-            grid[name] = _checked(name, _parse_values(values, room))
+            grid[name] = _parse_values(values, room)
+            if name in parameters:
+                _require_range(name, grid[name], parameters[name])
         except ValueError as error:
             raise ValueError(f"--vary {text}: {error}") from None
     return grid
@@ -42,11 +40,11 @@ def _parse_values(text: str, room: int) -> Float[np.ndarray, " count"]:
     try:
         if ":" in text:
             start, stop, last = text.split(":")
-            values, count = [_number(start), _number(stop)], int(last)
+            values, count = [parse_number(start), parse_number(stop)], int(last)
         else:
-            values = [*map(_number, text.split(","))]
+            values = [*map(parse_number, text.split(","))]
             count = len(values)
-    except (ValueError, ZeroDivisionError):
+    except ValueError:
         raise ValueError("write the values as START:STOP:COUNT, or with commas between") from None
     if not 1 <= count <= room:
         raise ValueError(f"the grid must have 1 to {MAX_POINTS:,} points; change the count")
@@ -55,51 +53,35 @@ def _parse_values(text: str, room: int) -> Float[np.ndarray, " count"]:
     return np.linspace(values[0], values[1], count) if ":" in text else np.array(values)
 
 
-def _number(text: str) -> float:
-    return float(Fraction(text) if "/" in text else text)
+def _require_range(name: str, values: np.ndarray, parameter: Parameter) -> None:
+    low, high = parameter.low, parameter.high
+    if not low <= values.min() <= values.max() < high:
+        allowed = f"stay in [{low:g}, {high:g})" if high < math.inf else f"be at least {low:g}"
+        raise ValueError(f"{name} must {allowed}")
 
 
-def _checked(name: str, values: np.ndarray) -> np.ndarray:
-    if name in _FACTORS and not 0 <= values.min() <= values.max() < 1:
-        raise ValueError(f"{name} must stay in [0, 1); end the range at 0.99, say")
-    if name in ("delays", "decay") and values.min() < 0:
-        raise ValueError(f"{name} must not be negative")
-    return values
-
-
-def builder(model: Model) -> Callable[..., tuple[Any, Any]]:
+def builder(model: Model) -> Callable[..., tuple[AbstractModel, ArrayLike]]:
     """The `build` function for `sweep_grid`."""
-    drive = model.inputs
-    if isinstance(model.network, AbstractDelayedNetwork):
-        # Equal entries would keep a symmetric network on its diagonal.
-        uneven = np.linspace(1, 0.5, model.network.size)
-        drive = uneven if model.histories is None else model.histories[0]
+    parameters, drive = model.network.scalable_parameters(), _drive(model)
 
-    def build(amplitude: Any = 1, offset: Any = 0, **others: Array) -> tuple[Any, Any]:
+    def build(
+        amplitude: ArrayLike = 1, offset: ArrayLike = 0, **others: Array
+    ) -> tuple[AbstractModel, ArrayLike]:
         network = model.network
         for name, value in others.items():
-            network = _varied(network, name, value)
+            network = parameters[name].apply(network, value)
         return network, amplitude * drive + offset
 
     return build
 
 
-def _varied(network: Any, name: str, value: Array) -> Any:
-    def where(network: Any) -> list[Array]:
-        return _recurrent_weights(network) if name == "gain" else [getattr(network, name)]
-
-    return eqx.tree_at(
-        where, network, replace_fn=lambda old: value if name in _FACTORS else value * old
-    )
-
-
-def _recurrent_weights(network: Any) -> list[Array]:
-    if isinstance(network, LayeredNetwork):
-        links = network.weights.items()
-        return [weight for (source, _, delay), weight in links if delay and source != INPUT]
-    if isinstance(network, GatedNetwork):
-        return [layer.weight_hh for layer in network.layers]
-    return [network.W if isinstance(network, AbstractDelayedNetwork) else network.A]
+def _drive(model: Model) -> np.ndarray:
+    """A discrete network's inputs, or a delayed one's history."""
+    if not isinstance(model.network, AbstractDelayedNetwork):
+        return np.asarray(model.inputs)
+    # Equal entries would keep a symmetric network on its diagonal.
+    uneven = np.linspace(1, 0.5, model.network.size)
+    return uneven if model.histories is None else model.histories[0]
 
 
 def count_regimes(table: xr.Dataset) -> str:

@@ -3,13 +3,16 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..models.activations import Activation
+from ..models.activations import Activation, ActivationsLike
 from .numbers import parse_number
+
+Shape = ParamSpec("Shape")
+Read = TypeVar("Read")
 
 # What the papers and other tools call our keys. These are suggested, never assumed.
 _USUAL_NAMES = {
@@ -67,33 +70,39 @@ class Entries:
                     + ", ".join(required)
                 )
 
-    def number(self, key: str, default: float | None = None) -> Any:
-        if key not in self:
+    def optional(
+        self,
+        read: Callable[Concatenate[str, Shape], Read],
+        key: str,
+        *shape: Shape.args,
+        **sides: Shape.kwargs,
+    ) -> Read | None:
+        """What one of the methods below reads, or None if the key is left out."""
+        return read(key, *shape, **sides) if key in self else None
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if default is not None and key not in self:
             return default
         array = self.array(key)
         if array.size != 1:
             raise self._wrong_shape(key, array, "one number")
         return array.item()
 
-    def whole(self, key: str, default: int | None = None) -> Any:
+    def whole(self, key: str, default: int | None = None) -> int:
         """A whole number, which MATLAB stores as a float."""
-        return as_whole(self.prefix + key, self.number(key)) if key in self else default
+        return as_whole(self.prefix + key, self.number(key, default))
 
-    def vector(self, key: str, size: int | None = None, default: float | None = None) -> Any:
+    def vector(self, key: str, size: int | None = None, default: float | None = None) -> np.ndarray:
         """A list, a row or a column. If `size` is known, one number stands for all entries."""
-        if key not in self:
-            return default
-        array = self.array(key)
+        array = np.array(default) if default is not None and key not in self else self.array(key)
         flat = array.size == max(array.shape, default=1)
         if not flat or (size and array.size not in (1, size)):
             count = f"one number or a list of {size}" if size else "a list of numbers"
             raise self._wrong_shape(key, array, count)
         return np.broadcast_to(array.ravel(), size or array.size)
 
-    def matrix(self, key: str, rows: int | None = None, columns: int | None = None) -> Any:
+    def matrix(self, key: str, rows: int | None = None, columns: int | None = None) -> np.ndarray:
         """A matrix. One that has a single row or column may be written flat."""
-        if key not in self:
-            return None
         given = self.array(key)
         choices = [given] if given.ndim >= 2 else [given.reshape(1, -1), given.reshape(-1, 1)]
 
@@ -104,8 +113,9 @@ class Entries:
             if fits(array.shape):
                 return array
         sides = [_count(rows, "row"), _count(columns, "column")]
-        wanted = " ".join(["a matrix with", " and ".join(filter(None, sides))])
-        raise self._wrong_shape(key, given, wanted + "; transpose it" * fits(given.shape[::-1]))
+        wanted = "a matrix with " + " and ".join(side for side in sides if side)
+        cure = "; transpose it" if fits(given.shape[::-1]) else ""
+        raise self._wrong_shape(key, given, wanted + cure)
 
     def square(self, key: str) -> np.ndarray:
         array = np.atleast_2d(self.array(key))
@@ -128,7 +138,7 @@ class Entries:
     def text(self, key: str, default: str = "") -> str:
         return _text(self.prefix + key, self[key] if key in self else default)
 
-    def activation(self, key: str, default: str) -> Any:
+    def activation(self, key: str, default: str) -> ActivationsLike:
         """One activation, or a list with one for each neuron."""
         value = _plain(self[key] if key in self else default)
         items = value if isinstance(value, list) else [value]
@@ -173,11 +183,11 @@ def _count(count: int | None, noun: str) -> str:
     return f"{count} {noun}{'s' * (count > 1)}" if count else ""
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
+def _numbers(name: str, value: object) -> np.ndarray:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return value.astype(float)
     value = _plain(value)
@@ -197,7 +207,7 @@ def _extent(row: np.ndarray) -> str:
     return f"a list of {len(row)}" if row.ndim else "a number"
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: object) -> float:
     try:
         return parse_number(str(value))
     except ValueError:
@@ -205,7 +215,7 @@ def _number(name: str, value: Any) -> float:
         raise ValueError(f'{name} is {shown}; write a number such as 0.5 or "1/3"') from None
 
 
-def _text(name: str, value: Any) -> str:
+def _text(name: str, value: object) -> str:
     value = _plain(value)
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     if not isinstance(value, str | bytes):
@@ -213,7 +223,7 @@ def _text(name: str, value: Any) -> str:
     return (value.decode() if isinstance(value, bytes) else value).strip()
 
 
-def _activation(name: str, value: Any) -> str | Activation:
+def _activation(name: str, value: object) -> str | Activation:
     """A name, or a table with the arguments of `Activation.from_named`."""
     if not isinstance(value, dict):
         text = _text(name, value).lower()
@@ -228,7 +238,7 @@ def _activation(name: str, value: Any) -> str | Activation:
         raise ValueError(f"in {name}, {error}") from None
 
 
-def _as_table(name: str, value: Any) -> Entries:
+def _as_table(name: str, value: object) -> Entries:
     if not isinstance(value, dict):
         raise ValueError(
             f"{name} is {reprlib.repr(_plain(value))}, but it must be a table of keys; "

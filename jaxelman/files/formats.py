@@ -16,6 +16,7 @@ from charset_normalizer import from_path
 
 from .tables import read_table
 
+# A file beyond these would take gigabytes, or minutes, to read.
 MAX_TEXT_BYTES = 16 * 2**20
 MAX_BINARY_BYTES = 256 * 2**20
 

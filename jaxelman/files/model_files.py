@@ -25,6 +25,7 @@ from .examples import locate
 from .formats import read_document, require_size
 from .saved_models import load
 
+# Near these limits `jaxelman analyze` takes minutes.
 MAX_STATE = 1024
 MAX_PERIOD = 100_000
 MAX_JACOBIAN_ENTRIES = 2**29  # 8,192 steps of 256 states
@@ -62,8 +63,18 @@ def read_model(name_or_file: str | os.PathLike, inputs: str | os.PathLike | None
         name_or_file: The example's name or the file's path.
         inputs: A file with one period of the input, to use in place of the model file's.
 
+    Returns:
+        A `Model`. A discrete network comes with `inputs` and `guess`, and a delayed one with
+        `histories` and `duration`, each of which is None if the file has none.
+
     Raises:
         ValueError: With one line that names the file, the key and the cure.
+
+    Example:
+        ```python
+        model = je.read_model("elman-1a")
+        assert model.inputs.shape == (3, 2) and model.network.alpha == 0.5
+        ```
     """
     path = locate(os.fspath(name_or_file))
     with _blaming(name_or_file):
@@ -77,7 +88,7 @@ def read_model(name_or_file: str | os.PathLike, inputs: str | os.PathLike | None
                 raise ValueError("a delayed network takes no periodic input; leave --inputs out")
             return _with_runs(network, entries)
         _require_at_most("the size of the state", state_size(network), MAX_STATE)
-        guess = entries.vector("guess", state_size(network))
+        guess = entries.optional(entries.vector, "guess", state_size(network))
         if inputs is None:
             return Model(network, _period(network, entries, "inputs"), guess)
     with _blaming(inputs):
@@ -135,14 +146,14 @@ def _elman_arguments(entries: Entries) -> dict:
     A = entries.square("A")
     n = len(A)
     _require_at_most("the size of A", n, MAX_STATE)
-    C = entries.matrix("C", columns=n)
+    C = entries.optional(entries.matrix, "C", columns=n)
     return {
         "A": A,
         "B": entries.matrix("B", rows=n),
         "C": C,
         "alpha": entries.number("alpha", 0.0),
-        "hidden_bias": entries.vector("hidden_bias", n),
-        "output_bias": entries.vector("output_bias", n if C is None else len(C)),
+        "hidden_bias": entries.optional(entries.vector, "hidden_bias", n),
+        "output_bias": entries.optional(entries.vector, "output_bias", n if C is None else len(C)),
         "activation": entries.activation("activation", "tanh"),
         "output_activation": entries.activation("output_activation", "identity"),
     }
@@ -168,7 +179,8 @@ def _layer(entries: Entries) -> Layer:
     entries.expect(("size",), ("activation", "alpha", "bias"))
     size = _size(entries, MAX_STATE)
     activation = entries.activation("activation", "tanh")
-    return Layer(size, activation, entries.number("alpha"), entries.vector("bias", size))
+    alpha = entries.optional(entries.number, "alpha")
+    return Layer(size, activation, alpha, entries.optional(entries.vector, "bias", size))
 
 
 def _mam(entries: Entries) -> MAM:
@@ -222,14 +234,15 @@ def _saved(path: Path) -> AbstractNetwork | AbstractDelayedNetwork:
 
 def _with_runs(network: AbstractDelayedNetwork, entries: Entries) -> Model:
     _require_at_most("the number of neurons", network.size, MAX_DELAYED_NEURONS)
-    duration = entries.number("duration")
+    duration = entries.optional(entries.number, "duration")
     if duration is not None and duration <= 0:
         raise ValueError(f"duration is {duration}, but it must be positive")
-    return Model(network, None, None, entries.matrix("histories", columns=network.size), duration)
+    histories = entries.optional(entries.matrix, "histories", columns=network.size)
+    return Model(network, histories=histories, duration=duration)
 
 
 def _period(network: AbstractNetwork, entries: Entries, key: str) -> np.ndarray | None:
-    inputs = entries.matrix(key, columns=network.in_size)
+    inputs = entries.optional(entries.matrix, key, columns=network.in_size)
     if inputs is not None:
         most = min(MAX_PERIOD, MAX_JACOBIAN_ENTRIES // state_size(network) ** 2)
         _require_at_most(f"the number of rows of {key}", len(inputs), most)

@@ -69,6 +69,13 @@ def test_no_orbit_is_a_failure_with_a_reason(command, tmp_path):
     assert record["success"] is False and record["orbit"] is None
 
 
+def test_a_run_that_does_not_settle_is_named_before_the_orbit(command, tmp_path):
+    (path := tmp_path / "a.toml").write_text("A = -2\nB = 1\ninputs = [0.1]")
+    _, note, orbit, *_ = command("analyze", path, "--no-proofs").out.split("\n\n")
+    assert "not settle on an orbit of period 1: it settles on one of period 2" in note
+    assert orbit.startswith("Orbit of period 1")
+
+
 def test_a_layered_networks_table_is_its_steady_response(command, tmp_path):
     record = analyze(command, "layered", "--plot", tmp_path / "graph.svg")
     network = read_model("layered").network

@@ -1,7 +1,7 @@
 """The equilibria of a delayed network, its certificate, and where many histories end."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -9,18 +9,18 @@ from jaxtyping import Float, Int
 from ...dynamics.equilibria.equilibria import Equilibria, equilibria
 from ...dynamics.roots.roots import Roots, characteristic_roots
 from ...dynamics.simulate.simulate import Run, simulate
-from ...models.delayed import MAM, AbstractDelayedNetwork
+from ...models.delayed import AbstractDelayedNetwork
 from ...proofs.certify import certify
 from ...proofs.delayed.certificate import DelayedCertificate
-from ..destinations import FAILED, UNSETTLED, default_duration, destinations, reach
+from ..destinations import FAILED, UNSETTLED, default_duration, destinations, longest_delay, reach
 from .output import MAX_ROWS, complex_text, decimals, omitted, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-HISTORIES = 60
-MAX_HISTORY_ENTRIES = 2**16
-_SAMPLES = 601
+HISTORIES = 60  # as in the MAM paper
+MAX_HISTORY_ENTRIES = 2**16  # their runs take 300 MB
+_SAMPLES = 601  # 20 for each time scale of a default run
 # Roots are listed while the equilibria hold this many numbers in all. More would take minutes.
 _MAX_ROOT_WORK = 256
 _NEURONS_SHOWN, _COURSES_SHOWN = 8, 6
@@ -61,13 +61,14 @@ class DelayedAnalysis:
         ts = np.linspace(0, duration or default_duration(network), _SAMPLES)
         run = simulate(network, histories, ts)
         certificate = certify(network) if prove else None
-        return cls(network, found, roots, certificate, histories, run, destinations(run, found))
+        ends = destinations(run, found, longest_delay(network))
+        return cls(network, found, roots, certificate, histories, run, ends)
 
     @property
     def failure(self) -> str:
         return "" if self.run.success.any() else f"every run failed ({self.run.result})"
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, object]:
         return {
             "model": type(self.network).__name__,
             "equilibria": self.found,
@@ -83,10 +84,12 @@ class DelayedAnalysis:
         }
 
     def text(self) -> str:
-        network = self.network
-        fields = f" in fields of {list(network.fields)}" if isinstance(network, MAM) else ""
-        title = f"{type(network).__name__}: {network.size} neuron{'s' * (network.size > 1)}{fields}"
-        parts = [title, self._equilibria_text(), self._runs_text(), self.certificate]
+        parts = [
+            self.network.summary(),
+            self._equilibria_text(),
+            self._runs_text(),
+            self.certificate,
+        ]
         return "\n\n".join(str(part) for part in parts if part is not None)
 
     def draw(self, figure: "Figure") -> None:
@@ -130,11 +133,10 @@ class DelayedAnalysis:
 
     def _runs_text(self) -> str:
         ends = self.ends
+        unsettled = "have not settled on one: they oscillate, or need more --duration"
         counts = {
             f"end at an equilibrium, at {len(set(ends[ends >= 0]))} in all": (ends >= 0).sum(),
-            "have not settled on one: they oscillate, or need more --duration": (
-                ends == UNSETTLED
-            ).sum(),
+            unsettled: (ends == UNSETTLED).sum(),
             f"failed ({self.run.result[ends == FAILED]})": (ends == FAILED).sum(),
         }
         lines = [f"  {count} {text}" for text, count in counts.items() if count]

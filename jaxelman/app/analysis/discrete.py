@@ -1,22 +1,23 @@
 """The periodic orbit of a discrete network, with its multipliers and certificates."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from ...core.results import Reason
+from ...dynamics.attractors.regimes import Regime, follow
 from ...dynamics.orbits.orbit import Orbit
 from ...dynamics.orbits.periodic import periodic_orbit
 from ...dynamics.stability.floquet import Spectrum, floquet
 from ...models.base import AbstractNetwork
-from ...models.elman import AbstractElman, OHFElman
-from ...models.layered.network import LayeredNetwork
+from ...models.offers import has_graph, offers
 from ...proofs.certify import certify
 from ...proofs.contraction.certificate import Certificate
 from ...proofs.orbits.certificate import OrbitCertificate, certify_orbit
+from ...proofs.step_form import Provable
 from .output import MAX_ROWS, complex_text, decimals, omitted, table
 
 if TYPE_CHECKING:
@@ -38,17 +39,18 @@ class DiscreteAnalysis:
     certificate: Certificate | None
     orbit_certificate: OrbitCertificate | None
     notes: list[str]
+    instead: str  # what the run from rest does, if it does not settle on the orbit
 
     @classmethod
     def of(
-        cls, network: AbstractNetwork, inputs: Any, guess: np.ndarray | None, prove: bool
+        cls, network: AbstractNetwork, inputs: np.ndarray, guess: np.ndarray | None, prove: bool
     ) -> Self:
         orbit = periodic_orbit(network, inputs, guess)
         spectrum = floquet(network, inputs, orbit) if orbit.success else None
         certificate, orbit_certificate, notes = None, None, []
-        if orbit.success and guess is None and not orbit.settled:
-            notes.append("The run from rest was not seen to settle on this orbit.")
-        if prove and isinstance(network, AbstractElman | LayeredNetwork):
+        is_reached = spectrum is not None and orbit.settled and spectrum.exponents[0] <= 0
+        instead = "" if is_reached or guess is not None else _run_from_rest(network, inputs)
+        if prove and has_graph(network):
             certificate = certify(network, len(inputs))
             if len(inputs) * _width(network) ** 2 > MAX_PROOF_ENTRIES:
                 notes.append(
@@ -58,7 +60,7 @@ class DiscreteAnalysis:
                 orbit_certificate = certify_orbit(network, inputs, orbit)
         elif prove:
             notes.append("There is no certificate, since the proofs do not cover gated cells.")
-        return cls(network, inputs, orbit, spectrum, certificate, orbit_certificate, notes)
+        return cls(network, inputs, orbit, spectrum, certificate, orbit_certificate, notes, instead)
 
     @property
     def failure(self) -> str:
@@ -68,19 +70,16 @@ class DiscreteAnalysis:
     def columns(self) -> dict[str, np.ndarray]:
         """The paper's variables for k = 0..N. Its row k is our row k - 1."""
         network, states, outputs = self.network, self.orbit.states, self.orbit.outputs
-        if isinstance(network, AbstractElman):
-            contexts, fed_back = np.split(np.asarray(states), [network.hidden_size], axis=-1)
-            x = jax.jit(jax.vmap(AbstractElman.hidden, (None, 0, 0)))(
-                network, contexts, self.inputs
-            )
-            columns = {"x": x, "xC": contexts, "y": outputs}
-            columns |= {"yC": fed_back} if isinstance(network, OHFElman) else {}
+        if offers(network, "variables"):
+            variables = type(network).variables  # pyright: ignore[reportAttributeAccessIssue]
+            found = jax.jit(jax.vmap(variables, (None, 0, 0)))(network, states, self.inputs)
+            columns = found | {"y": outputs}
         else:
             columns = {"state": states, "y": outputs}
         rows = np.arange(-1, len(self.inputs))
         return {name: np.asarray(values)[rows] for name, values in columns.items()}
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, object]:
         orbit, spectrum = self.orbit, self.spectrum
         rows = {"k": np.arange(orbit.period + 1), **self.columns()} if spectrum else None
         return {
@@ -97,12 +96,13 @@ class DiscreteAnalysis:
             "stable": spectrum and spectrum.stable,
             "certificate": self.certificate,
             "orbit_certificate": self.orbit_certificate,
-            "notes": self.notes,
+            "notes": [self.instead, *self.notes] if self.instead else self.notes,
         }
 
     def text(self) -> str:
         found = [self._orbit_text(), _spectrum_text(self.spectrum)] if self.spectrum else []
-        parts = [self._title(), *found, self.certificate, self.orbit_certificate, *self.notes]
+        head = [self.network.summary(), self.instead or None]
+        parts = [*head, *found, self.certificate, self.orbit_certificate, *self.notes]
         return "\n\n".join(str(part) for part in parts if part is not None)
 
     def draw(self, figure: "Figure") -> None:
@@ -112,9 +112,9 @@ class DiscreteAnalysis:
         from ..plot.style import legend
 
         columns = self.columns()
-        names = np.reshape(list(columns), (2 if "yC" in columns else 1, -1)).tolist()
+        names = np.reshape(list(columns), (2 if len(columns) == 4 else 1, -1)).tolist()
         rows = [[*row, "multipliers"] for row in names]
-        if isinstance(self.network, LayeredNetwork):
+        if has_graph(self.network) and not offers(self.network, "variables"):
             rows.insert(0, ["graph"] * len(rows[0]))
         figure.set_size_inches(4.6 * len(rows[0]), 3.6 * len(rows))
         axes = figure.subplot_mosaic(rows)  # pyright: ignore
@@ -127,14 +127,6 @@ class DiscreteAnalysis:
         if "graph" in axes:
             plot.graph(self.network, axes["graph"])
 
-    def _title(self) -> str:
-        network = self.network
-        if isinstance(network, LayeredNetwork):
-            return network.describe()
-        hidden = f"{network.hidden_size} hidden, " if isinstance(network, AbstractElman) else ""
-        outputs = self.orbit.outputs.shape[-1]
-        return f"{type(network).__name__}: {network.in_size} in, {hidden}{outputs} out"
-
     def _orbit_text(self) -> str:
         orbit, columns = self.orbit, self.columns()
         tables: list[dict[str, np.ndarray]] = [{}]
@@ -146,25 +138,39 @@ class DiscreteAnalysis:
                 if len(tables[-1]) == _COLUMNS_A_TABLE:
                     tables.append({})
                 tables[-1][f"{name}{index + 1}"] = column
-        texts = (
-            table(
-                ["k", *part], [[str(k), *row] for k, row in enumerate(np.array([*part.values()]).T)]
-            )
-            for part in tables
-        )
         hidden = sum(max(values.shape[1] - _COLUMNS_SHOWN, 0) for values in columns.values())
         return (
             f"Orbit of period {orbit.period}, with residual {orbit.residual:.1e}\n"
-            + "\n\n".join(texts)
+            + "\n\n".join(map(_numbered_table, tables))
             + omitted(orbit.period + 1 - MAX_ROWS, "rows")
             + omitted(hidden, "columns")
         )
 
 
-def _width(network: AbstractElman | LayeredNetwork) -> int:
+def _numbered_table(columns: dict[str, np.ndarray]) -> str:
+    rows = zip(*columns.values(), strict=True)
+    return table(["k", *columns], [[str(k), *row] for k, row in enumerate(rows)])
+
+
+def _run_from_rest(network: AbstractNetwork, inputs: np.ndarray) -> str:
+    found = follow(network, inputs)
+    regime, period = Regime(int(found.regime)), len(inputs)
+    if regime == Regime.periodic:
+        return "The run from rest settles only slowly, and perhaps not on an orbit shown here."
+    ends = {
+        Regime.subharmonic: f"settles on one of period {period * int(found.multiple)}",
+        Regime.diverged: "diverges",
+        Regime.unresolved: "has reached no attractor by the end",
+    }
+    end = ends.get(regime, f"is {regime.name}")
+    return f"The run from rest does not settle on an orbit of period {period}: it {end}."
+
+
+def _width(network: Provable) -> int:
     """The size of the state, or the number of neurons if that is greater."""
-    layers = network.as_layered().layers.values()
-    return max(len(network.rest_state), sum(layer.size for layer in layers))
+    layered = network.as_layered()
+    layers = layered.layers.values()
+    return max(len(layered.rest_state), sum(layer.size for layer in layers))
 
 
 def _spectrum_text(spectrum: Spectrum) -> str:
@@ -173,7 +179,8 @@ def _spectrum_text(spectrum: Spectrum) -> str:
         [complex_text(z), f"{abs(z):.6g}", f"{exponent:.6g}"]
         for z, exponent in zip(multipliers[:_MULTIPLIERS_SHOWN], exponents, strict=False)
     ]
-    verdict = "stable" if spectrum.stable else "unstable" if exponents[0] > 0 else "marginal"
+    verdict = "unstable" if exponents[0] > 0 else "marginal"
+    verdict = "stable" if spectrum.stable else verdict
     return (
         f"Floquet multipliers: the orbit is {verdict}\n"
         + table(["multiplier", "modulus", "exponent per step"], rows)

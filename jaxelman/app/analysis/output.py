@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-MAX_ROWS = 40
+MAX_ROWS = 40  # about a screen
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -29,20 +29,22 @@ def decimals(values: np.ndarray, places: int = 7) -> np.ndarray:
 
 
 def complex_text(z: complex, sign: str = "") -> str:
-    imaginary = f" {sign or '+-'[int(z.imag < 0)]} {abs(z.imag):.6g}i"
-    return f"{z.real:z.6g}" + imaginary * bool(z.imag)
+    if not z.imag:
+        return f"{z.real:z.6g}"
+    sign = sign or ("-" if z.imag < 0 else "+")
+    return f"{z.real:z.6g} {sign} {abs(z.imag):.6g}i"
 
 
 def omitted(count: int, noun: str) -> str:
     return f"\n  and {count} more {noun}, which --json lists" * (count > 0)
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     """Strict JSON, in which every float keeps all its digits and one that is not finite is null."""
     return json.dumps(_plain(value), indent=2, allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any) -> object:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "tolist"):

@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 
-from ...batching.host import as_host_array
+from ...batching.host import HostArrayLike, as_host_array
 from ...core.checks import as_count, require_single
 from ...dynamics.equilibria.equilibria import Equilibria
 from ...dynamics.equilibria.equilibria import equilibria as find_equilibria
@@ -17,7 +17,15 @@ from ...dynamics.roots.roots import Roots
 from ...dynamics.simulate.simulate import Run, simulate
 from ...models.delayed import AbstractDelayedNetwork
 from ...proofs.delayed.certificate import DelayedCertificate
-from ..destinations import FAILED, UNSETTLED, default_duration, destinations, reach
+from ..destinations import (
+    FAILED,
+    UNSETTLED,
+    default_duration,
+    destinations,
+    longest_delay,
+    reach,
+    tail_start,
+)
 from .style import (
     BLACK,
     BLUE,
@@ -30,6 +38,10 @@ from .style import (
     colour,
     legend,
 )
+
+# A basin's colour needs only a rough run, and a few looks at its end.
+_BASIN_TOLERANCES: dict[str, Any] = {"rtol": 1e-4, "atol": 1e-5}
+_TAIL_TIMES = 8
 
 
 def time_courses(
@@ -46,6 +58,16 @@ def time_courses(
         ax: Where to draw.
         neurons: Which neurons, each in its own colour. All by default.
         equilibria: If given, each run has the colour of the equilibrium at which it ends.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        mam = je.MAM.from_weights([[0, 2], [3, 0]], 1.0, fields=(1, 1))
+        run = je.simulate(mam, [0.5, -0.3], ts=[5, 10])
+        assert len(je.plot.time_courses(run).collections) == 2
+        ```
     """
     ys = _members(run)
     neurons = chosen("neurons", neurons, ys.shape[-1])
@@ -77,6 +99,17 @@ def phase(
         neurons: The neurons along the two axes.
         equilibria: If given, they are marked, and colour the runs that end at them.
         start: Earlier times are left out.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        mam = je.MAM.from_weights([[0, 2], [3, 0]], 1.0, fields=(1, 1))
+        run = je.simulate(mam, [0.5, -0.3], ts=[5, 10])
+        ax = je.plot.phase(run, equilibria=je.equilibria(mam))
+        assert ax.get_title() == "Phase picture"
+        ```
     """
     ys = _members(run)
     plane = _plane(neurons, ys.shape[-1])
@@ -92,7 +125,22 @@ def phase(
 
 
 def roots(roots: Roots, ax: Axes | None = None) -> Axes:
-    """Draw what `characteristic_roots` returns in the complex plane."""
+    """Draw what `characteristic_roots` returns in the complex plane.
+
+    Args:
+        roots: The roots at one equilibrium.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        net = je.DelayedNetwork.from_weights([[-2.0]], 2.0)
+        ax = je.plot.roots(je.characteristic_roots(net, [0.0]))
+        assert ax.collections[1].get_label() == "not decaying"
+        ```
+    """
     z = np.ravel(np.asarray(roots.roots, complex))
     ax = axes(ax)
     ax.axvline(0, color=GREY, linestyle="--", linewidth=1)
@@ -115,6 +163,16 @@ def envelopes(certificate: DelayedCertificate, ax: Axes | None = None, *, pair: 
         certificate: What `certify` returns for a MAM.
         ax: Where to draw.
         pair: An index into `certificate.paper.pairs`.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        mam = je.MAM.from_weights([[0, 2], [3, 0]], 1.0, fields=(1, 1))
+        ax = je.plot.envelopes(je.certify(mam))
+        assert ax.get_title().endswith("H2 is proved")
+        ```
     """
     if not isinstance(certificate, DelayedCertificate) or certificate.paper is None:
         raise ValueError("certificate has no envelope curves, which need a MAM that meets H1")
@@ -142,8 +200,8 @@ def basins(
     ax: Axes | None = None,
     *,
     neurons: tuple[int, int] = (0, 1),
-    through: Any = None,
-    limits: Any = None,
+    through: HostArrayLike | None = None,
+    limits: HostArrayLike | None = None,
     resolution: int = 120,
     duration: float | None = None,
     equilibria: Equilibria | None = None,
@@ -159,6 +217,16 @@ def basins(
         resolution: The number of histories along each axis.
         duration: How long to run. By default 30 times the longest delay or time constant.
         equilibria: The network's equilibria, if you have them. They are marked in projection.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        mam = je.MAM.from_weights([[0, 2], [3, 0]], 1.0, fields=(1, 1))
+        ax = je.plot.basins(mam, resolution=4)
+        assert ax.collections[0].get_array().shape == (4, 4, 3)
+        ```
     """
     require_single("network", network.batch_shape)
     plane = _plane(neurons, network.size)
@@ -169,8 +237,9 @@ def basins(
     histories = np.zeros((len(y), len(x), network.size))
     histories += 0 if through is None else as_host_array("through", through, (network.size,))
     histories[..., plane] = np.stack(np.meshgrid(x, y), axis=-1)
-    ts = np.linspace(0.9, 1, 8) * (default_duration(network) if duration is None else duration)
-    ends = destinations(simulate(network, histories, ts, rtol=1e-4, atol=1e-5), found)
+    end, delay = default_duration(network) if duration is None else duration, longest_delay(network)
+    ts = np.linspace(max(tail_start(end, delay), 0), end, _TAIL_TIMES)
+    ends = destinations(simulate(network, histories, ts, **_BASIN_TOLERANCES), found, delay)
 
     present, which = np.unique(ends, return_inverse=True)
     shades = np.array([to_rgb(shade) for shade in _end_colours(present, found)])
@@ -203,7 +272,9 @@ def _plane(neurons: Sequence[int], size: int) -> list[int]:
     return plane
 
 
-def _draw_curves(ax: Axes, curves: np.ndarray, colours: Any, label: str | None = None) -> None:
+def _draw_curves(
+    ax: Axes, curves: np.ndarray, colours: str | list[str], label: str | None = None
+) -> None:
     width = 1.5 if len(curves) == 1 else 0.7
     ax.add_collection(LineCollection(list(curves), colors=colours, linewidths=width, label=label))
     ax.autoscale_view()

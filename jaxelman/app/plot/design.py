@@ -1,5 +1,6 @@
 """A designed input, with its response and its target."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,16 @@ def design(
         design: One result of `design_input`. Index a batch first.
         ax: Where to draw. The strip takes the lowest third of its place, as new axes.
         channels: Which outputs. All by default.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]])
+        design = je.design_input(neuron, [0.5, -0.5], key=jax.random.key(0))
+        assert len(je.plot.design(design).figure.axes) == 2
+        ```
     """
     if not isinstance(design, Design):
         raise TypeError(f"design is a {type(design).__name__}, but a Design was expected")
@@ -37,7 +48,7 @@ def design(
         label = f"output {channel}" if len(channels) <= len(COLOURS) else None
         ax.plot(steps, outputs[:, channel], color=colour(place), label=label)
         if design.target is not None:
-            every = -(-len(steps) // _MOST_TARGET_MARKS)
+            every = math.ceil(len(steps) / _MOST_TARGET_MARKS)
             wanted = np.asarray(design.target[:, channel])
             counted = steps[~np.isnan(wanted)][::every]
             ax.plot(counted, wanted[counted], color=colour(place), **ring)

@@ -25,6 +25,16 @@ def fit(
         ax: Where to draw.
         channels: Which outputs. All by default.
         sequence: Which of a batch of sequences, counted along its flattened axes.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        net, inputs = je.Elman(1, 1, 1, key=jax.random.key(0)), np.sin(np.arange(20.0))
+        fitted = je.fit(net, inputs, 2 * inputs, key=jax.random.key(0), restarts=1, max_steps=9)
+        assert len(je.plot.fit(fitted).lines) == 2
+        ```
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is a {type(fit).__name__}, but a Fit was expected")

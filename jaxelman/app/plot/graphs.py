@@ -11,8 +11,10 @@ from matplotlib.patches import ConnectionStyle, FancyArrowPatch, Patch
 from matplotlib.path import Path
 
 from ...core.text import printable
+from ...models.base import AbstractNetwork
 from ...models.layered.graph import INPUT
 from ...models.layered.network import LayeredNetwork
+from ...models.offers import offers
 from .style import BLACK, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION, axes, legend
 
 _PARTS = {"input": GREY, "front": SKY, "recurrent core": ORANGE, "between": PURPLE, "back": GREEN}
@@ -23,15 +25,33 @@ _LINKS: dict[str, dict[str, Any]] = {
 _ARROW: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 16, "zorder": 3, "linewidth": 1.3}
 _BACKING = {"facecolor": "w", "edgecolor": "none", "pad": 1}
 _LABEL: dict[str, Any] = dict(ha="center", va="center", size="small", bbox=_BACKING, zorder=4)
+# Stages lie one unit apart. An arc keeps this far from a layer's middle, and from another's label.
+_LAYER_ROOM, _LABEL_ROOM = 0.3, 0.25
+_BENDS = np.outer(np.arange(16), [0.15, -0.15]).ravel()  # to try, from the straightest
+_HIT_COST = 3  # more than the widest bend, so an arc never crosses a layer to stay flat
 
 
-def graph(network: Any, ax: Axes | None = None) -> Axes:
-    """Draw a layered or Elman network: a column for each stage, and a colour for each part."""
-    if not hasattr(network, "as_layered"):
+def graph(network: AbstractNetwork, ax: Axes | None = None) -> Axes:
+    """Draw a layered or Elman network: a column for each stage, and a colour for each part.
+
+    Args:
+        network: One network that has `as_layered`.
+        ax: Where to draw.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        ax = je.plot.graph(je.Elman.from_weights([[0.5]], [[1.0]]))
+        assert ax.get_xlabel() == "firing stage"
+        ```
+    """
+    if not offers(network, "as_layered"):
         kind = type(network).__name__
         raise TypeError(f"network is a {kind}, but a layered or Elman network was expected")
-    network = network.as_layered()
-    stages = [(INPUT,), *network.stages]
+    layered: LayeredNetwork = network.as_layered()  # pyright: ignore[reportAttributeAccessIssue]
+    stages = [(INPUT,), *layered.stages]
     places = {
         name: np.array([column, (len(stage) - 1) / 2 - row])
         for column, stage in enumerate(stages)
@@ -39,10 +59,10 @@ def graph(network: Any, ax: Axes | None = None) -> Axes:
     }
     tallest = max(map(len, stages))
     ax = axes(ax, (1.7 * len(stages) + 1.8, 1.3 * tallest + 2))
-    parts = _parts(network)
-    boxes = {name: _draw_layer(ax, network, name, places[name], parts[name]) for name in places}
+    parts = _parts(layered)
+    boxes = {name: _draw_layer(ax, layered, name, places[name], parts[name]) for name in places}
     delays = collections.defaultdict(list)
-    for link in sorted(network.links, key=lambda link: link.delay):
+    for link in sorted(layered.links, key=lambda link: link.delay):
         delays[link.source, link.target, link.delay > 0].append(link.delay)
     middles = []
     for (source, target, _), steps in delays.items():
@@ -74,8 +94,11 @@ def _fill(part: str) -> dict[str, Any]:
     return {"facecolor": 0.6 + 0.4 * np.array(to_rgba(_PARTS[part])), "edgecolor": _PARTS[part]}
 
 
-def _draw_layer(ax: Axes, network: LayeredNetwork, name: str, place: np.ndarray, part: str) -> Any:
-    lines = [printable(name) + " (y)" * (name == network.output != "y"), str(network.in_size)]
+def _draw_layer(
+    ax: Axes, network: LayeredNetwork, name: str, place: np.ndarray, part: str
+) -> Patch:
+    is_marked = name == network.output and name != "y"
+    lines = [printable(name) + (" (y)" if is_marked else ""), str(network.in_size)]
     if name != INPUT:
         layer, kinds = network.layers[name], network.graph.activations[name].kinds
         lines[1] = f"{layer.size} {kinds[0] if len(kinds) == 1 else 'mixed'}"
@@ -87,7 +110,9 @@ def _draw_layer(ax: Axes, network: LayeredNetwork, name: str, place: np.ndarray,
     # Arrows are cut at the box, which must therefore be laid out before them.
     text = ax.text(place[0], place[1], "\n".join(lines), ha="center", va="center", bbox=box)
     text.set(zorder=2, parse_math=False)
-    return text.get_bbox_patch()
+    patch = text.get_bbox_patch()
+    assert patch is not None
+    return patch
 
 
 def _middle(start: np.ndarray, end: np.ndarray, layers: list, middles: list) -> np.ndarray:
@@ -97,16 +122,16 @@ def _middle(start: np.ndarray, end: np.ndarray, layers: list, middles: list) -> 
 
     def cost(bend: float) -> float:
         arc = start + t * along + 4 * t * (1 - t) * bend * right
-        hits = sum((abs(arc - place) < 0.3).all(-1).any() for place in layers)
-        crowding = sum((abs(arc[20] - middle) < 0.25).all() for middle in middles)
-        return 3 * hits + crowding + abs(bend)
+        hits = sum((abs(arc - place) < _LAYER_ROOM).all(-1).any() for place in layers)
+        crowding = sum((abs(arc[len(arc) // 2] - middle) < _LABEL_ROOM).all() for middle in middles)
+        return _HIT_COST * hits + crowding + abs(bend)
 
     # Forward links prefer to pass below the layers, and backward ones above.
-    bend = min(np.outer(np.arange(16), [0.15, -0.15]).ravel(), key=cost)
+    bend = min(_BENDS, key=cost)
     return (start + end) / 2 + bend * right
 
 
-def _draw_link(ax: Axes, points: list, source: Any, target: Any, delays: list[int]) -> None:
+def _draw_link(ax: Axes, points: list, source: Patch, target: Patch, delays: list[int]) -> None:
     start, middle, end = points
     arc = Path([start, 2 * middle - (start + end) / 2, end], [Path.MOVETO, *[Path.CURVE3] * 2])
     ends = {"patchA": source, "patchB": target, "connectionstyle": _Route(ax, path=arc)}
@@ -116,7 +141,7 @@ def _draw_link(ax: Axes, points: list, source: Any, target: Any, delays: list[in
         ax.annotate(_label(delays), tuple(middle), **_LABEL)
 
 
-def _draw_loop(ax: Axes, box: Any, delays: list[int]) -> None:
+def _draw_loop(ax: Axes, box: Patch, delays: list[int]) -> None:
     """An arc on top of a layer's box. The box has no place yet, so keep it out of the layout."""
     style = _ARROW | _LINKS["delayed"] | {"connectionstyle": "arc3,rad=-1"}
     ax.annotate("", (0.75, 1), (0.25, 1), box, box, arrowprops=style, in_layout=False)
@@ -134,5 +159,5 @@ class _Route(ConnectionStyle.Arc3):
         super().__init__()
         self.ax, self.path = ax, path
 
-    def connect(self, posA: Any, posB: Any) -> Path:
+    def connect(self, posA: object, posB: object) -> Path:
         return self.ax.transData.transform_path(self.path)

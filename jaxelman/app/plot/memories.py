@@ -22,6 +22,16 @@ def recall(
         ax: Where to draw.
         of: The overlap with each stored pattern, or the state of each neuron. The default is the
             overlaps, if any patterns are known.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        memory = je.memorize([[[1, -1]], [[1, 1, -1]]])
+        ax = je.plot.recall(je.recall(memory, [[1, -1], None]))
+        assert ax.get_ylabel() == "overlap"
+        ```
     """
     if not isinstance(recall, Recall):
         raise TypeError(f"recall is a {type(recall).__name__}, but a Recall was expected")

@@ -27,6 +27,7 @@ from .style import (
 _MOST_MARKED_STEPS = 64
 # Multipliers further out than this are drawn at this distance, so that the circle stays visible.
 _FARTHEST = 5
+_MARGIN = 1.12  # room for the outermost marker
 
 
 def orbit(
@@ -45,6 +46,16 @@ def orbit(
         of: Whether to draw `orbit.outputs[k]` or `orbit.states[k]`.
         channels: Which of their entries. All by default.
         periods: How many periods to show.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]])
+        ax = je.plot.orbit(je.periodic_orbit(neuron, [[1.0]]), periods=2)
+        assert len(ax.lines) == 1
+        ```
     """
     if of not in ("outputs", "states"):
         raise ValueError(f"of is {of!r}, but 'outputs' or 'states' was expected")
@@ -87,6 +98,17 @@ def multipliers(spectrum: Spectrum, ax: Axes | None = None) -> Axes:
     Args:
         spectrum: What `floquet` returns. A batch is drawn as one cloud.
         ax: Where to draw.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]])
+        orbit = je.periodic_orbit(neuron, [[1.0]])
+        ax = je.plot.multipliers(je.floquet(neuron, [[1.0]], orbit))
+        assert ax.collections[0].get_label() == "inside"
+        ```
     """
     z = np.ravel(np.asarray(spectrum.multipliers, complex))
     z = z[~np.isnan(abs(z))]
@@ -103,7 +125,7 @@ def multipliers(spectrum: Spectrum, ax: Axes | None = None) -> Axes:
         if members.any():
             points = np.real(z[members]), np.imag(z[members])
             ax.scatter(*points, c=shade, marker=marker, edgecolors="w", linewidths=0.4, label=label)
-    edge = 1.12 * abs(z).max(initial=1)
+    edge = _MARGIN * abs(z).max(initial=1)
     ax.set(xlim=(-edge, edge), ylim=(-edge, edge), aspect="equal", title="Floquet multipliers")
     ax.set(xlabel="real part", ylabel="imaginary part")
     legend(ax)

@@ -1,9 +1,9 @@
 """What the plots share: colours, axes and legends."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from ...core.checks import as_count
@@ -30,12 +30,12 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def legend(ax: Axes, handles: Sequence[Any] | None = None, **options: Any) -> None:
+def legend(ax: Axes, handles: Sequence[Artist] | None = None) -> None:
     """A legend beside the axes, where it hides nothing. A long one is left out."""
     handles = ax.get_legend_handles_labels()[0] if handles is None else handles
     if 0 < len(handles) <= 2 * len(COLOURS):
         place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}
-        ax.legend(handles=handles, frameon=False, **place, **options)
+        ax.legend(handles=handles, frameon=False, **place)
 
 
 def chosen(name: str, indices: Sequence[int] | int | None, size: int) -> list[int]:

@@ -42,6 +42,17 @@ def regimes(table: xr.Dataset, ax: Axes | None = None) -> Axes:
     Args:
         table: From a sweep over two parameters. Cut a larger one down with `table.sel`.
         ax: Where to draw.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        neurons = je.Elman.from_weights(np.reshape([0.5, -2.0], (2, 1, 1)), [[1.0]])
+        table = je.sweep(neurons, [[0.1]], coords={"weight": [0.5, -2.0]})
+        ax = je.plot.regimes(table.expand_dims(amplitude=[0.1]))
+        assert ax.get_ylabel() == "weight"
+        ```
     """
     across, upwards = _parameters(table, 2)
     names = table["regime"].sortby([across, upwards]).compute()
@@ -69,6 +80,16 @@ def orbit_diagram(table: xr.Dataset, ax: Axes | None = None, *, output: int = 0)
         table: From a sweep with the option `samples`, such as `samples=64`.
         ax: Where to draw.
         output: Which output.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        neurons = je.Elman.from_weights(np.reshape([0.5, -2.0], (2, 1, 1)), [[1.0]])
+        table = je.sweep(neurons, [[0.1]], coords={"weight": [0.5, -2.0]}, samples=4)
+        assert je.plot.orbit_diagram(table).get_xlabel() == "weight"
+        ```
     """
     (across,) = _parameters(table, 1)
     if "samples" not in table:
