@@ -23,9 +23,11 @@ from .tiles import on_cpu, select
 
 Indices = Int[np.ndarray, " members"]
 Answers = dict[str, np.ndarray]  # each with a first axis of members
+Solve = Callable[[range], Iterator[tuple[Indices, Answers]]]
+Keep = Callable[[Indices, Answers], None]
 
 
-class _Limits(NamedTuple):
+class _ChunkLimits(NamedTuple):
     """The most that a core or an accelerator takes at a time."""
 
     members: int
@@ -34,8 +36,8 @@ class _Limits(NamedTuple):
 
 
 # A core runs whole tiles at about four times the pace that a slice allows for.
-_CPU_LIMITS = _Limits(2**15, 2**23, 8 * SLICE_FLOPS)
-_ACCELERATOR_LIMITS = _Limits(2**20, 2**28, 512 * SLICE_FLOPS)
+_CPU_LIMITS = _ChunkLimits(2**15, 2**23, 8 * SLICE_FLOPS)
+_ACCELERATOR_LIMITS = _ChunkLimits(2**20, 2**28, 512 * SLICE_FLOPS)
 _FULL_TILE = 32  # fewer members than this would leave the vector registers half empty
 _GUESSED_MEMBERS = 256  # the most whose cost is a guess: a call's overhead is then still small
 _CHUNKS_A_DEVICE = 2  # an accelerator starts on the next chunk while the host keeps the last
@@ -81,8 +83,8 @@ def map_members(
 
 
 def spread(
-    work: Callable[[range], Iterator[tuple[Indices, Answers]]],
-    keep: Callable[[Indices, Answers], None],
+    work: Solve,
+    keep: Keep,
     chunks: Sequence[range],
     types: dict[str, jax.ShapeDtypeStruct],
     reentrant: bool,
@@ -102,7 +104,7 @@ def spread(
     hosts, share = jax.process_count(), _as_on_first_host(_worker_count())
     for first in range(0, len(chunks), hosts * share):
         taken = chunks[first : first + hosts * share]
-        own = [list(itertools.chain(*taken[host::hosts])) for host in range(hosts)]
+        own = [np.fromiter(itertools.chain(*taken[host::hosts]), int) for host in range(hosts)]
         answers = {
             name: np.zeros((max(map(len, own)), *one.shape), one.dtype)
             for name, one in types.items()
@@ -112,7 +114,7 @@ def spread(
         gathered = multihost_utils.process_allgather(answers)
         for host, members in enumerate(own):
             rows = {name: gathered[name][host, : len(members)] for name in types}
-            keep(np.array(members, int), rows)
+            keep(members, rows)
 
 
 def is_first_host() -> bool:
@@ -124,7 +126,7 @@ def wait_for_hosts() -> None:
         multihost_utils.sync_global_devices("jaxelman")
 
 
-def _collector(own: list[int], whole: Answers) -> Callable[[Indices, Answers], None]:
+def _collector(own: Indices, whole: Answers) -> Keep:
     def collect(members: Indices, answers: Answers) -> None:
         places = np.searchsorted(own, members)
         for name, values in answers.items():
@@ -133,33 +135,37 @@ def _collector(own: list[int], whole: Answers) -> Callable[[Indices, Answers], N
     return collect
 
 
-def _on_this_host(work: Callable, keep: Callable, chunks: Sequence[range], reentrant: bool) -> None:
+def _on_this_host(work: Solve, keep: Keep, chunks: Sequence[range], reentrant: bool) -> None:
     free = queue.SimpleQueue()
-    for device in _devices() * _CHUNKS_A_DEVICE if _devices() else [None] * len(chunks):
+    for device in _accelerators() * _CHUNKS_A_DEVICE:
         free.put(device)
 
     def finish(chunk: range) -> None:
+        stop_if_cancelled()
+        for members, answers in work(chunk):
+            keep(members, answers)
+
+    def finish_on_a_free_device(chunk: range) -> None:
         device = free.get()
         try:
-            with jax.default_device(device or jax.config.jax_default_device):  # pyright: ignore
-                stop_if_cancelled()
-                for members, answers in work(chunk):
-                    keep(members, answers)
+            with jax.default_device(device):
+                finish(chunk)
         finally:
             free.put(device)
 
+    task = finish if on_cpu() else finish_on_a_free_device
     # A lone chunk stays in this thread, where its jobs have all the cores.
-    for _ in in_threads(finish, chunks, len(chunks) > 1 and (reentrant or not on_cpu())):
+    together = len(chunks) > 1 and (reentrant or not on_cpu())
+    for _ in in_threads(task, chunks, together):
         pass
 
 
-def _devices() -> list:
-    """This host's accelerators."""
+def _accelerators() -> list:
     return [] if on_cpu() else jax.local_devices()
 
 
 def _worker_count() -> int:
-    return len(_devices()) or core_count()
+    return len(_accelerators()) or core_count()
 
 
 def _as_on_first_host(count: int) -> int:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 0.5
 # Held by the outermost task. The tasks within it show no bar of their own.
 _outermost = threading.Lock()
+_outermost_advance: list[Callable[..., None]] = []
 
 
 @contextlib.contextmanager
@@ -28,24 +29,32 @@ def progress(
             or in a notebook.
     """
     if not _outermost.acquire(blocking=False):
-        yield lambda amount=1, note="": None
+        yield lambda amount=1, note="": _wake()
         return
     start, done, bar, lock = time.monotonic(), 0.0, None, threading.Lock()
 
-    def advance(amount: float = 1, note: str = "") -> None:
+    def advance(amount: float = 1, note: str | None = "") -> None:
         nonlocal done, bar
         with lock:
             done += amount
             due = time.monotonic() - start > _PATIENCE_SECONDS if show is None else show
             if bar is None and due:
                 bar = stack.enter_context(_bar(insist=bool(show)))
-                bar.add_task(description, total=total, note=note)
-            if bar is not None:
+                bar.add_task(description, total=total, completed=int(done), note=note or "")
+            if bar is not None and note is not None:
                 bar.update(bar.task_ids[0], completed=done, note=note)
 
     with contextlib.ExitStack() as stack:
         stack.callback(_outermost.release)
+        _outermost_advance.append(advance)
+        stack.callback(_outermost_advance.clear)
         yield advance
+
+
+def _wake() -> None:
+    """Let the outermost bar appear while an inner task works, though it has not moved yet."""
+    for advance in _outermost_advance[:]:
+        advance(0, None)
 
 
 def _bar(insist: bool) -> "Progress":
