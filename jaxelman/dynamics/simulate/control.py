@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .collocation import DEGREE
-from .system import Links, System
+from .equations import Links, System
 
 _SAFETY = 0.85
 _MOST_GROWTH = 6

@@ -23,7 +23,7 @@ from jaxtyping import Array
 from ...batching.batches import Batch
 from ...core.checks import is_concrete
 from ...core.results import Reason
-from .members import capacities, solve, solve_in_tiles
+from .job import capacities, solve, solve_in_tiles
 from .tile import Mode, Outcome
 
 

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from ...core.results import Reason
 from .control import Settings, Verdict, shortest_step
+from .equations import System
 from .past import Ring
-from .system import System
 
 _STEPS_BEFORE_PACING = 100_000
 

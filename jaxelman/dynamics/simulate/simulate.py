@@ -18,7 +18,7 @@ from ...models.delayed import AbstractDelayedNetwork, per_neuron, require_delaye
 from .control import Settings
 from .derivatives import solve_differentiably
 from .functions import Function
-from .members import solve
+from .job import solve
 from .past import Past
 from .tile import Mode
 

@@ -18,10 +18,10 @@ from ...core.results import Reason
 from . import collocation
 from .collocation import DEGREE, interpolate, largest, mix, node_times, roughness
 from .control import Settings, Verdict, shortest_step
+from .equations import System, fire
 from .failures import Progress, judge
 from .outputs import Corrections, Polynomial, correct_outputs, has_no_outputs
 from .past import Ring
-from .system import System, fire
 
 _SWEEPS, _FIXED_STEP_SWEEPS = 12, 50
 _SWEEP_TOLERANCE = 0.002  # what sweeps leave undone adds up over the steps, so leave little

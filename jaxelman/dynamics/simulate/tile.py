@@ -13,11 +13,11 @@ from jaxtyping import Array, Bool, Float, Int
 from ...core.results import Reason
 from ...models.delayed import AbstractDelayedNetwork
 from .control import FEW_DELAYS, Controller, Settings, breakpoints, shortest_step, strictness
+from .equations import Links, System, fire
 from .failures import Progress
 from .functions import Function
 from .past import Past, Ring
 from .solver import Collocation
-from .system import Links, System, fire
 
 _CHECKPOINTS = 12, 48  # at least, at most
 _CHECKPOINT_BYTES = 2**24
