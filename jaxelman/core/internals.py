@@ -3,14 +3,19 @@
 Each function has a test in tests/core/test_internals.py that fails when the library changes.
 """
 
+import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
+
+if TYPE_CHECKING:
+    import diffrax
 
 
 def literals_as_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
@@ -51,3 +56,48 @@ def torch_forward_hooks(module: Any) -> tuple[list[Callable], list[Callable]]:
 def with_last_gradient(lbfgs_state: Any, gradient: jax.Array) -> Any:
     """Make optax's L-BFGS take its next change of gradient from `gradient`, as damping needs."""
     return lbfgs_state._replace(updates=gradient)
+
+
+def any_across_vmap(flag: jax.Array) -> jax.Array:
+    """Whether `flag` holds in any lane of the enclosing `vmap`s. A branch on it stays a branch."""
+    return equinox.internal.unvmap_any(flag)
+
+
+def max_across_vmap(count: jax.Array) -> jax.Array:
+    """The largest `count` in any lane of the enclosing `vmap`s."""
+    return equinox.internal.unvmap_max(count)
+
+
+def unchecked_output_times(ts: jax.Array, adjoint: "diffrax.AbstractAdjoint") -> dict[str, Any]:
+    """Options for `diffeqsolve` that save at `ts`, at the end, and the solver's own states.
+
+    diffrax checks `SaveAt(ts=...)` with a host callback, which would stall an accelerator and which
+    `jax.export` refuses. So it is asked for as many saved steps instead, which take the same room,
+    and its loop is then given the times. The steps are not limited.
+    """
+    import diffrax
+
+    def saving(outputs: diffrax.SubSaveAt) -> diffrax.SaveAt:
+        subs = [outputs, diffrax.SubSaveAt(t1=True)]
+        return diffrax.SaveAt(subs=subs, solver_state=True, controller_state=True)
+
+    return {
+        "saveat": saving(diffrax.SubSaveAt(steps=True)),
+        "max_steps": len(ts),
+        "adjoint": _adjoint_with_own_saveat()(adjoint, saving(diffrax.SubSaveAt(ts=ts))),
+    }
+
+
+@functools.cache
+def _adjoint_with_own_saveat() -> type:
+    """Defined on first use, since only `simulate` should wait for diffrax to be imported."""
+    import diffrax
+
+    class OwnSaveAt(diffrax.AbstractAdjoint):
+        inner: diffrax.AbstractAdjoint
+        saveat: diffrax.SaveAt
+
+        def loop(self, **options: Any) -> Any:
+            return self.inner.loop(**options | {"saveat": self.saveat, "max_steps": None})
+
+    return OwnSaveAt

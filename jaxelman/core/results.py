@@ -46,7 +46,8 @@ _MESSAGES = {
     ),
     Reason.max_steps_reached: "the run needs more steps; raise max_steps or the tolerances",
     Reason.tolerance_not_met: (
-        "no step meets the tolerances in this precision, or the state blows up; raise them"
+        "no step meets the tolerances in this precision, or the state blows up; "
+        "raise them, or use float64"
     ),
     Reason.capacity_exceeded: (
         "the longest delay spans more steps than the buffer holds; raise capacity or the tolerances"

@@ -1,5 +1,6 @@
 """If one of these fails after an upgrade, a library has changed what core/internals.py leans on."""
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +10,12 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxelman.batching.linalg import solve
 from jaxelman.core.internals import (
+    any_across_vmap,
     is_reentrant,
     literals_as_constants,
+    max_across_vmap,
     torch_forward_hooks,
+    unchecked_output_times,
     with_last_gradient,
 )
 
@@ -49,3 +53,21 @@ def test_lbfgs_learns_from_the_gradient_that_it_is_given():
     # From a gradient of 1 to one of 5 over a step of 1, the curvature is 4.
     state = with_last_gradient(state, jnp.ones(1))
     assert lbfgs.update(jnp.array([5.0]), state, jnp.ones(1))[0] == 5 / 4
+
+
+def test_flags_and_counts_can_be_combined_across_a_vmap():
+    def combined(count):
+        return any_across_vmap(count > 2), max_across_vmap(count)
+
+    assert jax.vmap(combined, out_axes=None)(jnp.arange(4)) == (True, 3)
+
+
+def test_diffrax_saves_at_given_times_with_no_callback():
+    def states(ts):
+        term, euler = diffrax.ODETerm(lambda *_: 1.0), diffrax.Euler()
+        options = unchecked_output_times(ts, diffrax.ForwardMode())
+        return diffrax.diffeqsolve(term, euler, 0, 1, 0.125, 0.0, throw=False, **options).ys
+
+    ts = jnp.array([0.3, 0.9])  # fewer than the steps
+    np.testing.assert_allclose(np.concatenate(states(ts)), [0.3, 0.9, 1])
+    assert "callback" not in str(jax.make_jaxpr(states)(ts))

@@ -1,5 +1,9 @@
 """The polynomials of one step: Radau IIA collocation, with the step's start as an extra node.
 
+The stages lie at the zeros of P_5 - P_4, where P_k is the Legendre polynomial on the step. The
+method is L-stable and has order 9 (Hairer and Wanner, Solving Ordinary Differential Equations II,
+section IV.5). Between the nodes its polynomial has order 6.
+
 Arrays of values have the nodes along their first axis.
 """
 
@@ -13,6 +17,7 @@ from jaxtyping import Array, Float
 from numpy.polynomial import legendre, polynomial
 
 DEGREE = 5
+_NEXT_HIGHEST_SHARE = 0.1  # about the ratio of successive coefficients in a smooth step
 
 # Polynomials are written in a position that runs from -1 to 1, which keeps them well conditioned.
 _POSITIONS = np.append(-1, legendre.legroots([0] * (DEGREE - 1) + [-1, 1]).real)
@@ -28,6 +33,7 @@ _TO_TAIL = np.linalg.inv(legendre.legvander(_POSITIONS, DEGREE))[-2:]
 # From values at the nodes to their integral up to each node.
 TO_RUNNING_INTEGRAL = polynomial.polyvander(_POSITIONS, DEGREE + 1) @ TO_INTEGRAL
 
+# The Runge-Kutta matrix A: the integrals of the stages' Lagrange polynomials up to each stage.
 _RADAU = (
     polynomial.polyval(
         _POSITIONS[1:],
@@ -90,7 +96,7 @@ def roughness(values: Float[Array, "nodes *shape"]) -> Float[Array, "*shape"]:
         sum(float(row[k]) * (values[k] - values[0]) for k in range(1, DEGREE + 1))
         for row in _TO_TAIL
     )
-    return jnp.abs(highest) + 0.1 * jnp.abs(next_highest)
+    return jnp.abs(highest) + _NEXT_HIGHEST_SHARE * jnp.abs(next_highest)
 
 
 def decay_filter(z: Float[Array, "n #lanes"]) -> Callable[[Array], Array]:

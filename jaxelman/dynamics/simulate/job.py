@@ -1,10 +1,10 @@
-"""Cut a batch into tiles, and find a ring that is large enough for them."""
+"""The job that solves a batch, and the search for a ring that is large enough for it."""
 
 import dataclasses
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,155 +12,176 @@ from jaxtyping import Array, Bool
 
 from ...batching import jobs, tiles
 from ...batching.batches import Batch
+from ...batching.lockstep import Lockstep
+from ...batching.programs import bounded_jit
 from ...core.checks import is_concrete
+from ...core.contexts import evaluates_at_once
+from ...core.internals import any_across_vmap
 from ...core.results import Reason
-from .functions import Function
+from .arguments import RunArguments, only
+from .control import RunSettings
+from .equations import UserFunction
 from .past import ROWS, Past
-from .tile import Mode, Outcome, solve_tile
+from .tile import RunMode, RunOutcome, RunTile, step_flops
 
 # A larger ring is slower to clear and to differentiate, so a small one is tried first. Under jit
 # each size is compiled whether or not it is needed, so the last is for eager calls alone.
 _CAPACITIES = 256, 4096, 65536
 _SHARED_DELAY_CAPACITIES = 64, 4096, 65536
 _DERIVATIVE_CAPACITIES = 256, 2048, 16384
-_TWIN_NUDGE = 0.05
+# The ring for a given step has room for its reserve and for some shorter steps, up to this size.
+_GIVEN_STEP_SLACK, _GIVEN_STEP_BYTES = 1.25, 2**27
+_TYPICAL_STEPS = 100
+_MOST_HOT_BYTES = 4096  # counts as a member's innermost loop, which reads a few senders at a time
+_DERIVATIVE_LANES = 8  # a wider tile leaves room for too few checkpoints
 
 
-def solve(mode: Mode, batch: Batch) -> Outcome:
+def solve(mode: RunMode, batch: Batch, progress: bool | None = None) -> RunOutcome:
     """Solve every member, with no derivatives. The outcome's arrays start with the batch axes."""
-    sizes = capacities(mode)
-    if not mode.resumable:
-        return _first_with_room(mode, batch, [sizes[:2], sizes[2:]])
-    # The ring is returned, so a program can have only one size of it.
-    if is_concrete(batch.arrays):
-        outcome = _first_with_room(mode, batch, [(size,) for size in sizes])
-        if is_concrete(outcome.code):
-            return outcome
-    # A continued run keeps its size, so that a loop can carry it.
-    return jobs.run(_Job(mode, sizes[:1] if mode.least_capacity else sizes[:2][-1:]), batch)
+    eager = evaluates_at_once()
+    first, *larger = capacities(mode, batch, eager)
 
+    def with_ring(capacity: int, batch: Batch) -> RunOutcome:
+        job = _SimulationJob(mode._replace(capacity=capacity, least_capacity=0), sliced=eager)
+        return jobs.run(job, batch, progress)
 
-def _first_with_room(mode: Mode, batch: Batch, attempts: list[tuple[int, ...]]) -> Outcome:
-    first, *others = filter(None, attempts)
-    outcome = jobs.run(_Job(mode, first), batch)
-    if others and is_concrete(outcome.code) and _is_crowded(np.asarray(outcome.code)).any():
-        return _first_with_room(mode, batch, others)
+    def again(capacity: int, outcome: RunOutcome) -> RunOutcome:
+        if mode.resumable:  # all members' rings are returned, so they must have one size
+            return with_ring(capacity, batch)
+        crowded = outcome.code == Reason.capacity_exceeded
+        return _choose(crowded, with_ring(capacity, only(batch, crowded)), outcome)
+
+    outcome = with_ring(first, batch)
+    for capacity in larger:
+        crowded = _any_crowded(outcome.code)
+        if not eager:
+            retry = functools.partial(again, capacity)
+            outcome = jax.lax.cond(crowded, retry, lambda same: same, outcome)
+        elif crowded:
+            outcome = again(capacity, outcome)
+        else:
+            break
     return outcome
 
 
-def capacities(mode: Mode) -> tuple[int, ...]:
+def _any_crowded(code: Array) -> Bool[Array, ""] | bool:
+    if is_concrete(code):
+        return bool((np.asarray(code) == int(Reason.capacity_exceeded)).any())
+    return any_across_vmap((code == Reason.capacity_exceeded).any())
+
+
+@bounded_jit()
+def _choose(members: Bool[Array, "*batch"], new: RunOutcome, old: RunOutcome) -> RunOutcome:
+    return jax.tree.map(lambda new, old: jnp.where(members.T, new.T, old.T).T, new, old)
+
+
+def capacities(mode: RunMode, batch: Batch, eager: bool) -> list[int]:
     """The sizes of ring to try, in turn."""
+    arguments = RunArguments(**batch.unpack())
+    inherited = arguments.history.capacity if isinstance(arguments.history, Past) else 0
     if mode.capacity is not None:
-        sizes = (mode.capacity,)
-    elif mode.moving is not None:
-        sizes = _DERIVATIVE_CAPACITIES
+        return [max(mode.capacity, inherited)]
+    if mode.moving is not None:
+        small, medium, large = _DERIVATIVE_CAPACITIES
+    elif arguments.delays.shape[-2:] == (1, 1):
+        small, medium, large = _SHARED_DELAY_CAPACITIES
     else:
-        sizes = _SHARED_DELAY_CAPACITIES if mode.shared_delay else _CAPACITIES
-    if mode.capacity is None and mode.least_capacity:
-        sizes = mode.least_capacity, *sizes[1:]
-    return tuple(sorted({max(size, mode.least_capacity) for size in sizes}))
+        small, medium, large = _CAPACITIES
+    if mode.resumable and not eager:
+        # A program returns one size of ring. A continued run keeps its own, so a loop can carry it.
+        return [inherited or max(medium, mode.least_capacity)]
+    sizes = inherited or small, medium, large if eager else medium
+    return sorted({max(size, inherited, mode.least_capacity) for size in sizes})
 
 
-def _is_crowded(code: Any) -> Any:
-    return code == int(Reason.capacity_exceeded)
+def capacity_for_given_step(batch: Batch, settings: RunSettings, resumable: bool) -> int:
+    """The ring that `step` or `max_step` needs to span the longest delay, or 0 if not known."""
+    step = settings.max_step if settings.step is None else settings.step
+    if step is None:
+        return 0
+    given = RunArguments(**batch.unpack())
+    if not is_concrete((step, given.delays)):
+        return 0
+    delays = np.asarray(given.delays)
+    if is_concrete(given.W):
+        delays = np.where(np.asarray(given.W) != 0, delays, 0)
+    if is_concrete(settings.ts) and not isinstance(given.history, UserFunction | Past):
+        # A constant history takes no room.
+        end = np.asarray(settings.ts)[-1]
+        delays = np.minimum(delays, end) if resumable else np.where(delays < end, delays, 0)
+    slots = min(
+        _GIVEN_STEP_SLACK * float(delays.max()) / float(step),
+        _GIVEN_STEP_BYTES / _slot_bytes(given),
+    )
+    return 1 << int(slots).bit_length()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job(jobs.AbstractJob):
-    """Solve with a ring of the first size, and again with the second if it was too small."""
+class _SimulationJob(jobs.AbstractJob):
+    """Solve the wanted members with a ring of the mode's capacity.
 
-    mode: Mode
-    sizes: tuple[int, ...]
+    Under `jit` it is not `sliced`, since nothing could interrupt it and it would compile twice.
+    """
+
+    name = "simulate"
+    mode: RunMode
+    sliced: bool
 
     def cost(self, batch: Batch) -> jobs.Cost:
-        # A member is so much work that even a small batch deserves jobs.
-        size = int(np.clip(8 * batch.unpack()["network"].size ** 2, 2**13, 2**17))
-        return jobs.Cost(size, 8 * size)
+        given = RunArguments(**batch.unpack())
+        *_, size, senders = given.W.shape
+        answer = given.settings.ts.shape[-1] * size * given.W.dtype.itemsize
+        if self.mode.resumable:
+            answer += _ring_bytes(self.mode, given)
+        shares_delay = given.delays.shape[-2:] == (1, 1)
+        flops = step_flops(size, senders, shares_delay, in_vectors=given.delays.ndim == 2)
+        return jobs.Cost(tiles.own_bytes(batch) + answer, _TYPICAL_STEPS * flops)
 
     def begin(self, batch: Batch) -> jobs.Work:
-        outcome = solve_in_tiles(self.mode._replace(capacity=self.sizes[0]), batch)
-        return jobs.Work(outcome, _is_crowded(outcome.code).astype(int) if self.stages else None)
+        lockstep = in_tiles(self.mode, batch)
+        return lockstep.begin() if self.sliced else jobs.Work(lockstep.solve_at_once())
 
     @property
-    def stages(self) -> tuple:
-        return (self._with_larger_ring,) * (len(self.sizes) > 1)
+    def stages(self) -> tuple[Callable[[Batch, jobs.Work], jobs.Work], ...]:
+        return (self._advance,) if self.sliced else ()
 
-    def _with_larger_ring(self, batch: Batch, work: jobs.Work) -> jobs.Work:
-        pending = work.waits_for(1)
-        redone = solve_in_tiles(self.mode._replace(capacity=self.sizes[1]), batch, pending)
-        answer = jax.tree.map(
-            lambda new, old: jnp.where(pending.T, new.T, old.T).T, redone, work.answer
-        )
-        return jobs.Work(answer, jnp.zeros(batch.shape, int))
+    def _advance(self, batch: Batch, work: jobs.Work) -> jobs.Work:
+        return in_tiles(self.mode, batch).advance(work)
 
 
-def solve_in_tiles(
-    mode: Mode, batch: Batch, active: Bool[Array, "*batch"] | None = None
-) -> Outcome:
-    """Solve the members, or the `active` ones, with a ring of the mode's capacity."""
-    lanes = _lane_count(mode, batch)
-    active = jnp.ones(batch.size, bool) if active is None else active.ravel()
+def in_tiles(mode: RunMode, batch: Batch) -> Lockstep:
+    """The batch as tiles, with a ring of the mode's capacity."""
+    moving = None if mode.moving is None else RunArguments(**batch.unpack(list(mode.moving)))
 
-    def one(places: Array) -> Outcome:
-        members = jnp.minimum(places, batch.size - 1)
-        tile = tiles.tile_of(batch, members)
-        on = active[members] & (places < batch.size)
-        if mode.moving is None:
-            outcome = solve_tile(mode, on, zeros_count=False, use_echoes=True, **tile)
-        else:
-            outcome = _solve_with_twins(mode, tile, batch.unpack(list(mode.moving)), on)
-        return jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), outcome)
+    def make(arguments: dict, wanted: Array) -> RunTile:
+        return RunTile(mode, RunArguments(**arguments)._replace(wanted=wanted), moving)
 
-    def in_shape(array: Array) -> Array:
-        core = array.shape[2:]
-        return array.reshape(-1, *core)[: batch.size].reshape(batch.shape + core)
-
-    places = np.arange(batch.size + -batch.size % lanes, dtype=np.int32).reshape(-1, lanes)
-    # Reverse mode then keeps the checkpoints of one tile at a time.
-    return jax.tree.map(
-        in_shape, jax.lax.map(jax.checkpoint(one) if mode.reversible else one, places)
-    )
+    wanted = jnp.asarray(batch.unpack()["wanted"])
+    return Lockstep(make, batch, _lane_count(mode, batch), wanted)
 
 
-def _lane_count(mode: Mode, batch: Batch) -> int:
-    assert mode.capacity is not None
-    own = batch.unpack([math.prod(shape) > 1 for shape in batch.shapes])
-    has_own_steps = own["settings"], own["history"] if isinstance(own["history"], Past) else None
+def _lane_count(mode: RunMode, batch: Batch) -> int:
+    given = RunArguments(**batch.unpack())
+    varies = RunArguments(**batch.unpack([math.prod(shape) > 1 for shape in batch.shapes]))
+    clocks = varies.settings, varies.history if isinstance(varies.history, Past) else None
     # A ring's derivative must be on the steps of the ring itself, whatever failed beside it.
-    if any(jax.tree.leaves(has_own_steps)) or mode.resumable and mode.moving is not None:
+    returns_derivative_of_ring = mode.resumable and mode.moving is not None
+    if any(jax.tree.leaves(clocks)) or returns_derivative_of_ring:
         return 1
-    network = batch.unpack()["network"]
-    row_bytes = network.size * ROWS * network.W.dtype.itemsize
-    ring_bytes = row_bytes * mode.capacity
+    ring_bytes = _ring_bytes(mode, given)
     if mode.moving is None:
-        return tiles.lane_count(batch.size, min(4 * row_bytes, 4096), ring_bytes // 4)
-    return min(batch.size, 8, tiles.lane_count(batch.size, 4096, 4 * ring_bytes))
+        # A step touches a small part of the ring, so it may be larger than the usual tile.
+        hot_bytes = min(4 * _slot_bytes(given), _MOST_HOT_BYTES)
+        return tiles.lane_count(batch.size, hot_bytes, ring_bytes // 4)
+    # The perturbed copy and the tangents each double the ring.
+    lanes = tiles.lane_count(batch.size, _MOST_HOT_BYTES, 4 * ring_bytes)
+    return min(batch.size, _DERIVATIVE_LANES, lanes)
 
 
-def _solve_with_twins(mode: Mode, given: dict, moving: dict, active: Array) -> Outcome:
-    """Solve a tile beside a nudged copy of itself.
+def _slot_bytes(given: RunArguments) -> int:
+    return given.W.shape[-2] * ROWS * given.W.dtype.itemsize
 
-    A member at rest needs no small steps, but its derivatives do. The twin moves as they do, and
-    its error keeps the steps small enough for them. `moving` says which arrays have a tangent.
-    """
-    lanes = len(active)
 
-    def twinned(array: Array, scale: Array | float) -> Array:
-        wide = jnp.broadcast_to(array, (*array.shape[:-1], lanes))
-        pattern = np.cos(2.4 * np.arange(math.prod(array.shape[:-1]))).astype(array.dtype)
-        nudge = _TWIN_NUDGE * scale * pattern.reshape(*array.shape[:-1], 1)
-        return jnp.concatenate([wide, jax.lax.stop_gradient(wide + nudge)], -1)
-
-    doubled = jax.tree.map(lambda a: jnp.tile(a, 2) if a.shape[-1] > 1 else a, given)
-    bias = twinned(given["network"].bias, jnp.maximum(abs(given["network"].decay), 1))
-    doubled["network"] = eqx.tree_at(lambda network: network.bias, doubled["network"], bias)
-    for name in ("history", "inputs"):
-        if isinstance(given[name], Function):
-            doubled[name] = jax.tree.map(
-                lambda moves, own, same: twinned(own, 1.0) if moves else same,
-                *(arguments[name] for arguments in (moving, given, doubled)),
-            )
-    # At a kink that moves the derivative jumps, so no step may end there unawares.
-    use_echoes = not (moving["network"].delays or moving["settings"].switch_times)
-    outcome = solve_tile(mode, jnp.tile(active, 2), moving["network"].W, use_echoes, **doubled)
-    return jax.tree.map(lambda array: array[..., :lanes], outcome)
+def _ring_bytes(mode: RunMode, given: RunArguments) -> int:
+    assert mode.capacity is not None
+    return mode.capacity * _slot_bytes(given)

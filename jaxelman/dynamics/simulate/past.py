@@ -1,7 +1,8 @@
 """The history buffer: a ring of the latest steps, which holds the running integral of f(x).
 
 A receiver reads differences of that integral, not values of f. A jump or a kink that falls
-between two of its nodes therefore counts in full, and so does the derivative in the delay.
+between two of its nodes therefore counts in full, and so does the derivative in the delay. The
+running total is a compensated sum (Kahan, 1965).
 """
 
 from typing import Self
@@ -10,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ...core.fields import member_field
 from .collocation import DEGREE, TO_INTEGRAL, horner, mix
@@ -29,19 +30,20 @@ def take(array: Array, index: Array) -> Array:
 class Past(eqx.Module):
     """The end of a run that can be continued. Its fields are the solver's own.
 
-    The steps of its ring are in order, oldest first.
+    The steps of its ring are in order, oldest first. In a `Run` the batch axes come first, and in a
+    tile the lanes come last. See `Ring` and `TileEquations` for one member's shapes.
     """
 
-    time: Float[Array, "*batch"] = member_field(0)
-    state: Float[Array, "*batch n"] = member_field(1)
-    starts: Float[Array, "*batch capacity"] = member_field(1)
-    widths: Float[Array, "*batch capacity"] = member_field(1)
-    count: Int[Array, "*batch"] = member_field(0)
-    has_constant_history: Array = member_field(0)
-    pieces: Float[Array, "*batch capacity n rows"] = member_field(3)
-    total: Float[Array, "*batch 2 n"] = member_field(2)
-    baseline: Float[Array, "*batch n"] = member_field(1)
-    code: Int[Array, "*batch"] = member_field(0)
+    time: Float[Array, "..."] = member_field(0)
+    state: Float[Array, "..."] = member_field(1)
+    starts: Float[Array, "..."] = member_field(1)
+    widths: Float[Array, "..."] = member_field(1)
+    count: Int[Array, "..."] = member_field(0)
+    has_constant_history: Bool[Array, "..."] = member_field(0)
+    pieces: Float[Array, "..."] = member_field(3)
+    total: Float[Array, "..."] = member_field(2)
+    baseline: Float[Array, "..."] = member_field(1)
+    code: Int[Array, "..."] = member_field(0)
 
     @property
     def capacity(self) -> int:
@@ -184,6 +186,7 @@ class Ring(eqx.Module):
             is_older = (older <= self.depth) & (self.start(older - 1) - now > offsets)
             return stride >> 1, jnp.where(is_older, older, age)
 
+        # The largest power of two within the depth.
         stride = jnp.int32(1) << (31 - jax.lax.clz(jnp.maximum(self.depth, 1)))
         start = stride, jnp.zeros(offsets.shape, jnp.int32)
         return jax.lax.while_loop(lambda carry: carry[0] > 0, refine, start)[1]

@@ -1,268 +1,191 @@
-"""One step of a delayed network, as a diffrax solver.
+"""The diffrax solver: take a step, judge it, and drop the lanes that no step can save."""
 
-The only undelayed term is the linear decay, so a step no longer than the shortest delay is
-explicit. A longer one also hears itself, and is swept until it stops changing.
-"""
-
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, NoReturn
 
 import diffrax
 import equinox as eqx
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ...core.results import Reason
-from . import collocation
-from .collocation import DEGREE, interpolate, largest, mix, node_times, roughness
-from .control import Settings, Verdict, shortest_step
-from .equations import System, fire
-from .failures import Progress, judge
-from .outputs import Corrections, Polynomial, correct_outputs, has_no_outputs
+from .collocation import DEGREE, node_times
+from .control import RunSettings, StepReport
+from .equations import TileEquations
+from .errors import SampleGrid, estimate_error
+from .outputs import StepPolynomial
 from .past import Ring
+from .step import NodeValues, TrialStep
 
-_SWEEPS, _FIXED_STEP_SWEEPS = 12, 50
-_SWEEP_TOLERANCE = 0.002  # what sweeps leave undone adds up over the steps, so leave little
-_NOISE = 4  # rounding errors of this many ulps are not blamed on the step
-_JUMP_MARGIN = 16  # a history may jump, which costs this much more than its roughness shows
+_STEPS_BEFORE_PACING = 100_000  # a start may be slower than the rest of the run
+_LIMITING = 0.1  # a lane limits the step if its error is this share of the worst
+_RESERVE = 8  # one slot of the ring in this many is kept for steps that span the longest delay
+_NEAR_OVERFLOW = 0.9  # the power of the largest float at which a lane has diverged
+# The controller's shortest step may exceed the floor by this factor, and then by this many
+# resolutions of time, since it is rounded and may be stretched to a stop.
+_FLOOR_SLACK, _ROUNDING_SLACK = 1.1, 1.5
+# A jump cannot be placed more closely than time is rounded. So this many shortest steps may miss
+# the tolerance, if a step of this many resolutions then shows that the trouble is over.
+_MOST_EXCUSES, _RECOVERED = 16, 8
+# Near a pole of the inputs, a large scale keeps growing over steps that are not far above the
+# resolution of time, and far below the network's time constants. Each such step uses up several
+# excuses, so that the run fails before it can pass the pole as a jump.
+_POLE_SCALE, _POLE_GROWTH, _POLE_RESOLUTIONS, _POLE_TIME_CONSTANTS = 100, 1.05, 1000, 0.01
+_POLE_EXCUSES = 3
 
 
-class Nodes(NamedTuple):
-    """A step's values, and how far its sweeps have come.
+class SolverState(NamedTuple):
+    """What the accepted steps leave behind.
 
     Attributes:
-        x: The state.
-        f: What it sends.
-        received: The integral of the synaptic input.
-        sent: The polynomial that the step's own share of that came from.
-        change: How far the last sweep moved each lane, as a multiple of what is allowed.
-        sweeps: How many there were.
-        unsettled: Whether another would help.
+        ring: The latest steps.
+        code: Each lane's `Reason`. A lane that has failed holds zeros and is ignored.
+        effort: How many steps each lane has needed. Those forced on it by others do not count.
+        excuses: How many each lane has used up at the present jump.
+        scale: See `TrialStep`.
     """
 
-    x: Float[Array, "nodes n lanes"]
-    f: Float[Array, "nodes n lanes"]
-    received: Float[Array, "nodes n lanes"]
-    sent: Float[Array, "k n lanes"]
-    change: Float[Array, " lanes"]
-    sweeps: Int[Array, ""]
-    unsettled: Bool[Array, ""]
-
-
-class Step(NamedTuple):
-    """One attempt to get from `t0` to `t1`."""
-
-    settings: Settings
-    strictness: Float[Array, " lanes"]
-    system: System
     ring: Ring
-    t0: Float[Array, ""]
-    t1: Float[Array, ""]
-    y0: Float[Array, "n lanes"]
-    alive: Bool[Array, " lanes"]
-
-    @property
-    def width(self) -> Float[Array, ""]:
-        return self.t1 - self.t0
-
-    @property
-    def most_sweeps(self) -> int:
-        return _SWEEPS if self.settings.step is None else _FIXED_STEP_SWEEPS
-
-    def inputs(self) -> Float[Array, "nodes n #lanes"] | None:
-        if self.system.inputs is None:
-            return None
-        times = self.t0 + node_times(self.width)
-        if self.settings.switch_times.size:
-            # Stay on this side of a switch at either end, however its time was rounded.
-            margin = jnp.minimum(2 * shortest_step(self.t1), self.width / 2)
-            times = jnp.clip(times, self.t0 + margin, self.t1 - margin)
-        return self.system.inputs(jnp.where(times < 0, 0, times)[:, None])
-
-    def solve(self, inputs: Array | None, repeat: Callable[..., Nodes]) -> Nodes:
-        """Find the values at the nodes. `repeat` is the loop that sweeps them."""
-        system, width, y0 = self.system, self.width, self.y0
-        times = node_times(width)
-        offsets = system.links.offsets(times)
-        present = fire(system.activation, y0[None])[0]
-        received = system.links.from_ring(self.ring, self.t0, offsets, present - system.baseline)
-        gain = received - received[0] + times[:, None, None] * (system.forcing - system.decay * y0)
-        if inputs is not None:
-            gain += width * mix(collocation.TO_RUNNING_INTEGRAL, inputs)
-        damp = collocation.decay_filter(width * system.decay)
-
-        def respond(gain: Array) -> tuple[Array, Array]:
-            x = jnp.where(self.alive, y0 + damp(gain), 0)
-            return x, fire(system.activation, x)
-
-        def sweep(last: Nodes) -> Nodes:
-            sent = width * mix(collocation.TO_INTEGRAL, last.f - present)
-            own = system.links.from_step(sent, width, offsets)
-            x, f = respond(gain + own)
-            allowed = self.allowed(x, received, _SWEEP_TOLERANCE)
-            change = jax.lax.stop_gradient((largest(x - last.x) / allowed).max(0))
-            converging = (change > 1) & ((last.sweeps == 0) | (change < 2 * last.change))
-            return Nodes(x, f, received + own, sent, change, last.sweeps + 1, converging.any())
-
-        nothing = jnp.zeros((DEGREE + 2, *y0.shape), y0.dtype)
-        implicit = (width > system.shortest) & (self.t0 >= 0)
-        first = Nodes(*respond(gain), received, nothing, nothing[0, 0], jnp.int32(0), implicit)
-        return repeat(sweep, first, self.most_sweeps)
-
-    def copy_history(self, nodes: Nodes) -> Nodes:
-        """Before time 0, a step only writes the history into the ring."""
-        system, before = self.system, self.t0 < 0
-        if system.history is None:
-            return nodes
-        just_before_zero = -jnp.finfo(self.y0.dtype).eps * self.width
-        times = jnp.minimum(self.t0 + node_times(self.width), just_before_zero)
-        f = fire(system.activation, jnp.where(self.alive, system.history(times[:, None]), 0))
-        x = jnp.where(before, self.y0, nodes.x)
-        return nodes._replace(x=x, f=jnp.where(before, f, nodes.f))
-
-    def allowed(self, x: Array, received: Array, fraction: float = 1) -> Float[Array, "n lanes"]:
-        """A fraction of the tolerance, and the rounding noise that no step could remove."""
-        size = largest(x)
-        passed_on = abs(received[0]) / (1 + self.width * abs(self.system.decay) / DEGREE**2)
-        noise = _NOISE * jnp.finfo(x.dtype).eps * jnp.maximum(size, passed_on)
-        return fraction * self.strictness * self.settings.tolerance(size) + noise
-
-    def sending_error(self, f: Array) -> Float[Array, "n lanes"]:
-        """What the ring's polynomials will do to the receivers, as a multiple of the tolerance."""
-        system, size = self.system, largest(f)
-        effect = jnp.minimum(system.influence * self.width / (2 * DEGREE), system.settled_influence)
-        if system.history is not None:
-            effect *= jnp.where(self.t0 < 0, _JUMP_MARGIN, 1)
-        noise = _NOISE * jnp.finfo(f.dtype).eps * size
-        tolerance = self.strictness * self.settings.tolerance(size)
-        return jnp.maximum(roughness(f) - noise, 0) * effect / tolerance
-
-    def input_error(self, inputs: Array) -> Float[Array, "n #lanes"]:
-        effect = self.width / (DEGREE + self.width * abs(self.system.decay))
-        return jnp.where(self.t0 < 0, 0, roughness(inputs) * effect)
-
-    def lasting(self, error: Float[Array, "n lanes"]) -> Float[Array, "n lanes"]:
-        """The part of the polynomial's error that reaches the next step."""
-        return error * jnp.minimum(
-            self.width * (abs(self.system.decay) + self.system.influence) / 2, 1
-        )
-
-    def restore_kinks(self, nodes: Nodes, wanted: Array) -> tuple[Corrections, Bool[Array, ""]]:
-        """Find at the outputs the kinks that the polynomial smooths over, if there is room.
-
-        They all come from the integral of the synaptic input, which is known between the nodes too.
-        """
-        system, width = self.system, self.width
-        present = nodes.f[0] - system.baseline
-        share = 1 / (1 + (width * system.decay / 8) ** 2)  # a stiff decay hides a kink
-
-        def missing(time: Array) -> Array:
-            offsets = system.links.offsets((time - self.t0)[None])
-            exact = system.links.from_ring(self.ring, self.t0, offsets, present)
-            exact += jax.lax.cond(
-                nodes.sweeps > 0,
-                lambda: system.links.from_step(nodes.sent, width, offsets),
-                lambda: jnp.zeros_like(exact),
-            )
-            return share * (exact[0] - interpolate(nodes.received, (time - self.t0) / width))
-
-        return correct_outputs(missing, self.settings.ts, self.t0, self.t1, wanted, self.y0)
+    code: Int[Array, " lanes"]
+    effort: Int[Array, " lanes"]
+    excuses: Int[Array, " lanes"]
+    scale: Float[Array, "n lanes"]
 
 
-class Collocation(diffrax.AbstractSolver):
-    """Radau collocation on the integral form of the equations. `args` is the `System`.
+class CollocationSolver(diffrax.AbstractSolver):
+    """The method of `step.py`. `args` is the `TileEquations`.
 
     Attributes:
         settings: The tolerances and limits.
-        strictness: A factor on each lane's tolerances.
+        grid: Where to look for pulses.
         differentiated: Whether the run is for a derivative.
         reversible: Whether the step must allow reverse-mode differentiation.
-        excuses_kinks: Whether to step over the kinks that no output shows, as there are too many.
+        steps_over_kinks: Whether to pass over the kinks that no output shows, as they are too many.
     """
 
     term_structure: ClassVar = diffrax.AbstractTerm
-    interpolation_cls: ClassVar = Polynomial
+    interpolation_cls: ClassVar = StepPolynomial
 
-    settings: Settings
-    strictness: Float[Array, " lanes"]
+    settings: RunSettings
+    grid: SampleGrid
     differentiated: bool = eqx.field(static=True)
     reversible: bool = eqx.field(static=True)
-    excuses_kinks: bool = eqx.field(static=True)
+    steps_over_kinks: bool = eqx.field(static=True)
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Progress:
+    def init(self, terms: object, t0: object, t1: object, y0: object, args: object) -> NoReturn:
         raise NotImplementedError("the history decides the first state: pass it as solver_state")
 
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+    def func(self, terms: object, t0: object, y0: object, args: object) -> NoReturn:
         raise NotImplementedError("a delayed network has no vector field of the present state")
 
-    def step(
+    def step(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,
-        terms: Any,
-        t0: Any,
-        t1: Any,
-        y0: Any,
-        args: Any,
-        solver_state: Progress,
-        made_jump: Any,
-    ) -> tuple[Array, Verdict, dict[str, Any], Progress, diffrax.RESULTS]:
-        system: System = args
-        ring = solver_state.ring.forget(t0, system.reach.max())
-        alive = solver_state.code == Reason.success
-        step = Step(self.settings, self.strictness, system, ring, t0, t1, y0, alive)
-        inputs = step.inputs()
-        nodes = step.copy_history(step.solve(inputs, _scan if self.reversible else _loop))
-        error, corrections = self._estimate(step, nodes, inputs)
-        progress = solver_state._replace(ring=ring)
-        verdict, progress = judge(self.settings, system, progress, (t0, t1), nodes.x[-1], error)
+        terms: diffrax.AbstractTerm,
+        t0: Array,
+        t1: Array,
+        y0: Array,
+        args: TileEquations,
+        solver_state: SolverState,
+        made_jump: object,
+    ) -> tuple[Array, StepReport, dict[str, object], SolverState, diffrax.RESULTS]:
+        equations, last = args, solver_state
+        ring = last.ring.forget(t0, equations.reach.max())
+        alive = last.code == Reason.success
+        step = TrialStep(self.settings, equations, ring, t0, t1, y0, alive, last.scale)
+        inputs = None
+        if equations.inputs is not None:
+            inputs = step.inputs_at(t0 + node_times(step.width))
+        step, nodes = step.solve(inputs, self.reversible)
+        error, corrections, rounds = estimate_error(
+            step, nodes, inputs, self.grid, self.steps_over_kinks, not self.differentiated
+        )
+        report, state = _judge(*jax.lax.stop_gradient((step, nodes, last)), error)
         # Let the step grow no further once it uses most of its sweeps.
         strain = (nodes.sweeps.astype(y0.dtype) / step.most_sweeps) ** DEGREE
+        work = (1 + nodes.sweeps + rounds).astype(y0.dtype)
         return (
-            jnp.where(progress.code == Reason.success, nodes.x[-1], 0),
-            verdict._replace(error=jnp.maximum(verdict.error, strain)),
+            jnp.where(state.code == Reason.success, nodes.x[-1], 0),
+            report._replace(error=jnp.maximum(report.error, strain), work=work),
             {"x": nodes.x, "corrections": corrections},
-            progress._replace(ring=ring.append(t0, step.width, nodes.f - system.baseline)),
+            state._replace(ring=ring.append(t0, step.width, nodes.f - equations.baseline)),
             diffrax.RESULTS.successful,
         )
 
-    def _estimate(
-        self, step: Step, nodes: Nodes, inputs: Array | None
-    ) -> tuple[Float[Array, " lanes"], Corrections | None]:
-        """Each lane's error, as a multiple of the tolerance."""
-        unsettled = jnp.where(nodes.change <= 1, 0, jnp.minimum(nodes.change, 10))
-        if self.settings.step is not None:
-            return unsettled, None
-        allowed = step.allowed(nodes.x, nodes.received)
-        error, corrections = roughness(nodes.x) / allowed, None
-        if self.excuses_kinks:
-            lasting = step.lasting(error)
-            if self.differentiated:
-                unseen = has_no_outputs(self.settings.ts, step.t0, step.t1)
-            else:
-                wanted = (error.max() > 0.5) & (lasting.max() <= 1)
-                corrections, unseen = step.restore_kinks(nodes, wanted)
-            error = jnp.where(unseen, lasting, error)
-        if inputs is not None:
-            error += step.input_error(inputs) / allowed
-        error = jnp.maximum(error, step.sending_error(nodes.f))
-        return jnp.maximum(error.max(0), unsettled), corrections
+
+def _judge(
+    step: TrialStep, nodes: NodeValues, last: SolverState, error: Float[Array, " lanes"]
+) -> tuple[StepReport, SolverState]:
+    """Judge a step, given each lane's error as a multiple of the tolerance."""
+    settings, limits = step.settings, jnp.finfo(error.dtype)
+    error = jnp.where(step.alive, jnp.where(error < limits.max, error, limits.max), 0)
+    worst, size = error.max(), abs(nodes.x[-1]).max(0)
+    limiting = error >= _LIMITING * worst
+    effort = last.effort + limiting
+
+    floor, excuses, needs_room = settings.least_step(step.t0), last.excuses, jnp.array(False)
+    if settings.step is None:
+        for_room = _least_step_for_room(step)
+        floor, needs_room = jnp.maximum(floor, for_room), for_room > floor
+        # A shortest step always stands, so rejections cannot go on for ever.
+        is_shortest = step.width <= _FLOOR_SLACK * floor + _ROUNDING_SLACK * step.resolution
+        accepted, missed = is_shortest | (worst <= 1), is_shortest & (error > 1)
+        excuses = _excuses_used(step, last, missed)
+        is_excusable = ~needs_room & (error < limits.max) & (nodes.change <= 1)
+        too_long = missed & ~is_excusable | (excuses > _MOST_EXCUSES)
+        if settings.max_step is not None:
+            too_long |= floor > settings.max_step
+        beyond_precision = settings.tolerance(size) < limits.eps * size
+    else:
+        accepted, too_long, beyond_precision = jnp.array(True), error > 1, False
+
+    code = last.code
+    for reason, failed in (
+        (Reason.diverged, ~(size < limits.max**_NEAR_OVERFLOW)),
+        (Reason.capacity_exceeded, _has_lost_its_past(step) | too_long & needs_room),
+        (Reason.tolerance_not_met, too_long | beyond_precision),
+        (Reason.max_steps_reached, effort > _allowance(settings, step.t1)),
+    ):
+        code = jnp.where((code == Reason.success) & failed, np.int32(reason), code)
+    steps_left = jnp.where(code == Reason.success, settings.max_steps - effort, -1)
+    report = StepReport(accepted, worst, floor, limiting, steps_left, work=jnp.ones_like(worst))
+    return report, SolverState(step.ring, code, effort, excuses, step.scale)
 
 
-def _loop(sweep: Callable[[Nodes], Nodes], first: Nodes, most: int) -> Nodes:
-    return jax.lax.while_loop(lambda nodes: nodes.unsettled & (nodes.sweeps < most), sweep, first)
+def _excuses_used(
+    step: TrialStep, last: SolverState, missed: Bool[Array, " lanes"]
+) -> Int[Array, " lanes"]:
+    used, is_over = last.excuses + missed, step.width > _RECOVERED * step.resolution
+    if step.equations.inputs_may_pulse:
+        grown = jnp.maximum(_POLE_GROWTH * last.scale.max(0), _POLE_SCALE)
+        nears_pole = step.scale.max(0) > grown
+        nears_pole &= step.width < _POLE_RESOLUTIONS * step.resolution
+        nears_pole &= step.width * step.equations.rate.max(0) < _POLE_TIME_CONSTANTS
+        used, is_over = used + np.int32(_POLE_EXCUSES) * nears_pole, is_over & ~nears_pole
+    return jnp.where(is_over, 0, used)
 
 
-def _scan(sweep: Callable[[Nodes], Nodes], first: Nodes, most: int) -> Nodes:
-    """`_loop` in a form that allows reverse mode."""
+def _has_lost_its_past(step: TrialStep) -> Bool[Array, " lanes"]:
+    earliest, equations = step.ring.start(step.ring.depth), step.equations
+    return (step.t0 >= 0) & (earliest > equations.origin) & (earliest - step.t0 > -equations.reach)
 
-    def if_unsettled(function: Callable[[Nodes], Nodes], nodes: Nodes) -> Nodes:
-        # Under vmap a plain condition would run both branches.
-        return jax.lax.cond(eqxi.unvmap_any(nodes.unsettled), function, lambda same: same, nodes)
 
-    def once(nodes: Nodes, _: None) -> tuple[Nodes, None]:
-        return if_unsettled(sweep, nodes), None
+def _least_step_for_room(step: TrialStep) -> Float[Array, ""]:
+    """The shortest step that keeps the ring from overwriting what is still needed.
 
-    return if_unsettled(
-        lambda nodes: jax.lax.scan(eqx.filter_checkpoint(once), nodes, length=most)[0], first
-    )
+    Most of the ring may be spent freely. The reserve must then span the longest delay. So a lane
+    that wants tiny steps fails alone, and takes no other with it.
+    """
+    ring, reach = step.ring, step.equations.reach
+    reserve = len(ring.starts) // _RESERVE
+    # The step under way, the one before it and the oldest each hold a slot too.
+    free = len(ring.starts) - reserve - 3
+    reach = jnp.where(reach > 0, reach, reach.max()).min()
+    is_crowded = (ring.count > free) & (step.t0 - ring.start(jnp.int32(free)) < reach)
+    return jnp.where(is_crowded, reach / reserve, 0)
+
+
+def _allowance(settings: RunSettings, now: Array) -> Array:
+    """The steps that a lane may have used by now. One far behind this pace would never finish."""
+    paced = jnp.fmax(settings.max_steps * now / settings.end, _STEPS_BEFORE_PACING)
+    return jnp.minimum(paced, settings.max_steps)

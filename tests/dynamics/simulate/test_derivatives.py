@@ -1,3 +1,5 @@
+import contextlib
+
 import equinox as eqx
 import jax
 import jax.flatten_util
@@ -17,6 +19,16 @@ def oscillator(p=0.7, q=1.1):
 
 def chain(delay):
     return je.DelayedNetwork.from_weights([[0, 0], [1, 0]], delay, activation="identity")
+
+
+@contextlib.contextmanager
+def debugging_modes():
+    with (
+        jax.debug_nans(True),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        yield
 
 
 def at_ten(network, history):
@@ -82,6 +94,34 @@ def test_derivatives_reach_what_functions_close_over():
 
     values = jnp.array([0.0, 0.8, 0.4, 2.0])
     np.testing.assert_allclose(jax.jacfwd(second)(values), jax.grad(exact)(values), atol=1e-6)
+
+
+def test_derivative_in_the_time_of_a_jump_in_the_history(float32):
+    """x' = -x(t - 2) loses as much as the history lasts."""
+    network = je.DelayedNetwork.from_weights([[-1]], 2, decay=0, activation="identity")
+
+    def state(p):
+        return je.simulate(network, lambda t: t < -p, [2], switch_times=[-p]).ys[0, 0]
+
+    with debugging_modes():
+        np.testing.assert_allclose(jax.jvp(state, (0.7,), (1.0,)), [-1.3, 1], atol=1e-5)
+
+
+def test_a_pulse_is_seen_under_jit_vmap_and_grad(float32):
+    """It is seen though its height is zero, and no debugging mode objects."""
+    network = je.DelayedNetwork.from_weights([[0]], 1)
+
+    def state(height, start):
+        def inputs(t):
+            return jnp.where((t > start) & (t < start + 0.1), height, 0)
+
+        return je.simulate(network, 0, [200], inputs=inputs, capacity=64).ys[0, 0]
+
+    starts = np.array([197.13, 198.5], np.float32)
+    with debugging_modes():
+        values, slopes = jax.jit(jax.vmap(jax.value_and_grad(state)))(jnp.arange(2.0), starts)
+    exact = np.exp(starts - 200) * np.expm1(0.1)
+    np.testing.assert_allclose([values, slopes], [exact * [0, 1], exact], atol=2e-4)
 
 
 def test_a_failed_member_does_not_spoil_the_gradient_under_jit():

@@ -1,4 +1,5 @@
-"""Compilation takes most of the time here, so tests share the shapes of their arguments."""
+import contextlib
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -6,54 +7,19 @@ import numpy as np
 import pytest
 
 import jaxelman as je
-
-HISTORY = np.array([0.5, -0.3])
-AT_TEN = [-0.7104313128, 0.5995695799]
-
-
-def oscillator(p=0.7, q=1.1, absent=0.0):
-    return je.DelayedNetwork.from_weights([[0, 2], [-1.5, 0]], [[absent, p], [q, absent]])
-
-
-def linear(W, delay, decay=1.0):
-    return je.DelayedNetwork.from_weights(W, np.full((2, 2), delay), decay, activation="identity")
-
-
-def chain(delay=0.73, weight=1.0, decay=1.0):
-    return linear([[0, 0], [weight, 0]], delay, decay)
-
-
-def end(*arguments, **options):
-    return np.asarray(je.simulate(*arguments, **options).ys[..., -1, :])
-
-
-def assert_close(actual, desired, error):
-    np.testing.assert_allclose(actual, desired, rtol=0, atol=error)
-
-
-def runge_kutta(network, history, steps, h=1e-3):
-    """An independent solver: classical Runge-Kutta, with a cubic Hermite past."""
-    W, delays, decay, bias = map(np.asarray, jax.tree.leaves(network))
-    x, slope = np.zeros((2, steps + 2, len(W)))
-    x[0], sender = history, np.arange(len(W))
-
-    def drive(position):
-        k, s = np.divmod(np.maximum(position - delays / h, 0), 1)
-        a, b = (k.astype(int), sender), (k.astype(int) + 1, sender)
-        past = (1 - s) ** 2 * ((1 + 2 * s) * x[a] + s * h * slope[a])
-        past += s**2 * ((3 - 2 * s) * x[b] - (1 - s) * h * slope[b])
-        return (W * np.tanh(past)).sum(1) + bias
-
-    last = drive(0)
-    for k in range(steps):
-        slope[k] = last - decay * x[k]
-        middle, last = drive(k + 0.5), drive(k + 1)
-        second = middle - decay * (x[k] + h / 2 * slope[k])
-        third = middle - decay * (x[k] + h / 2 * second)
-        x[k + 1] = x[k] + h / 6 * (
-            slope[k] + 2 * (second + third) + last - decay * (x[k] + h * third)
-        )
-    return x[:-1]
+from jaxelman.batching import jobs
+from tests.dynamics.simulate.cases import (
+    AT_TEN,
+    HISTORY,
+    assert_close,
+    chain,
+    end,
+    linear,
+    oscillator,
+    pair,
+    runge_kutta,
+    within,
+)
 
 
 def random_network(seed, size=25):
@@ -84,49 +50,60 @@ def test_output_grid_does_not_change_the_answer():
         ((0.01, 0.02), [0.0310181926, 0.0138950357]),
     ],
 )
-def test_zero_and_tiny_delays(delays, expected):
+def test_zero_and_tiny_delays(delays, expected, precision):
     run = je.simulate(oscillator(*delays), HISTORY, [3])
-    assert_close(run.ys[0], expected, 1e-7)
+    assert_close(run.ys[0], expected, within(precision, 1e-5, 1e-7))
     assert run.steps < 60
 
 
 @pytest.mark.parametrize("absent", [1e-9, 1e6])
-def test_absent_synapses_do_not_constrain_the_step(absent):
+def test_absent_synapses_do_not_constrain_the_step(absent, precision):
     plain, other = (je.simulate(oscillator(absent=delay), HISTORY, [10]) for delay in (0, absent))
     assert_close(other.ys, plain.ys, 1e-14)
     assert other.steps == plain.steps
 
 
-def test_a_run_of_no_length_returns_the_history():
-    assert_close(end(oscillator(), HISTORY, [0]), HISTORY, 1e-15)
+def test_a_run_of_no_length_returns_the_history(precision):
+    assert_close(end(oscillator(), HISTORY, [0]), HISTORY, within(precision, 1e-7, 1e-15))
 
 
-def test_buffer_is_read_at_the_right_step():
-    assert_close(end(chain(), [1, 0], [2])[1], 0.5021524982, 1e-8)
+def test_buffer_is_read_at_the_right_step(precision):
+    assert_close(end(chain(), [1, 0], [2])[1], 0.5021524982, within(precision, 1e-6, 1e-8))
 
 
 @pytest.mark.parametrize("rate", [1e2, 1e4, 1e8])
-def test_stiff_decay_takes_few_steps(rate):
+def test_stiff_decay_takes_few_steps(rate, precision):
     run = je.simulate(chain(weight=rate, decay=[1, rate]), [1, 0], [5])
-    assert_close(run.ys[0, 1], rate / (rate - 1) * np.exp(0.73 - 5), 1e-7)
+    expected = rate / (rate - 1) * np.exp(0.73 - 5)
+    assert_close(run.ys[0, 1], expected, within(precision, 3e-5, 1e-7))
     assert run.steps < 150
 
 
 @pytest.mark.parametrize("offset", [1e-6, 1e-10])
-def test_leaving_an_unstable_equilibrium(offset):
+def test_leaving_an_unstable_equilibrium(offset, precision):
     history = offset * HISTORY
     expected = runge_kutta(oscillator(), history, 10_000, 0.025)[-1]
     assert abs(expected).max() > 0.5
-    assert_close(end(oscillator(), history, [250]), expected, 1e-4)
+    assert_close(end(oscillator(), history, [250]), expected, within(precision, 1e-3, 1e-4))
 
 
-def test_zero_decay():
+@pytest.mark.parametrize("start", [1e-10, 1e-25])
+def test_a_tiny_start_grows_beside_a_large_one(start, precision):
+    """The first neuron comes to rest, and the second oscillates with an amplitude of 1.181."""
+    network, history = pair([-0.5, -2], 2), np.array([1, start])
+    expected = runge_kutta(network, history, 12_000, 0.05)
+    assert_close(expected[-400:, 1].max(), 1.181, 1e-3)
+    assert_close(end(network, history, [600]), expected[-1], within(precision, 1e-3, 1e-4))
+
+
+def test_zero_decay(precision):
     """x' = -x(t - 1) is a polynomial on each unit interval."""
-    assert_close(end(linear(-np.eye(2), 1, decay=0), [1, 2], [3]), [-1 / 6, -1 / 3], 1e-10)
+    ys = end(linear(-np.eye(2), 1, decay=0), [1, 2], [3])
+    assert_close(ys, [-1 / 6, -1 / 3], within(precision, 1e-6, 1e-10))
 
 
-def test_a_delay_longer_than_the_run():
-    assert_close(end(chain(1e6), [1, 0], [300]), [0, 1], 1e-7)
+def test_a_delay_longer_than_the_run(precision):
+    assert_close(end(chain(1e6), [1, 0], [300]), [0, 1], within(precision, 1e-5, 1e-7))
 
 
 def test_the_buffer_grows_for_a_long_delay():
@@ -153,6 +130,24 @@ def test_random_networks_agree_with_an_independent_solver(seed):
     network, history = random_network(seed)
     expected = runge_kutta(network, history, 4000)[::100]
     assert_close(je.simulate(network, history, np.linspace(0, 4, 41)).ys, expected, 5e-6)
+
+
+@pytest.mark.optimised
+def test_members_of_mixed_scale_agree_with_an_independent_solver(precision):
+    """Each is judged on its own scale, from 1e-12 to 1e3, and all take their steps together."""
+    rng, count, ts = np.random.default_rng(11), 11, np.linspace(0, 6, 7)
+    scales = 10 ** np.linspace(-12, 3, count)[:, None]
+    W, delays = rng.normal(size=(count, 3, 3)), rng.uniform(0.05, 2, (count, 3, 3))
+    decay = 10 ** rng.uniform(-2, 1.3, (count, 3))
+    bias, history, amplitude = scales * rng.normal(size=(3, count, 3))
+    # The reference needs a step far shorter than the time in which tanh turns.
+    history, W = np.clip(history, -1, 1), W * np.minimum(1, 1 / scales[..., None])
+    networks = je.DelayedNetwork.from_weights(W, delays, decay, bias)
+    run = je.simulate(networks, history, ts, inputs=lambda t: amplitude * jnp.sin(3 * t))
+    for k, ys in enumerate(run.ys):
+        wave = lambda t, k=k: amplitude[k] * np.sin(3 * t)  # noqa: E731
+        expected = runge_kutta(networks[k], history[k], 3000, 0.002, wave)[::500]
+        assert_close(ys, expected, within(precision, 1e-4, 1e-5) * abs(expected).max())
 
 
 def test_six_hundred_delays_cost_about_as_many_steps_as_one():
@@ -219,11 +214,27 @@ def test_inputs_as_held_values_and_as_unstated_jumps():
     assert_close(unstated[1], exact, 1e-5)
 
 
-def test_a_fixed_step_converges():
+def test_a_fixed_step_converges_across_kinks():
     runs = [je.simulate(oscillator(), HISTORY, [10], step=step) for step in (0.5, 0.125)]
     assert [run.steps for run in runs] == [20, 80]
     coarse, fine = (abs(run.ys[0] - np.array(AT_TEN)).max() for run in runs)
     assert fine < coarse / 20 < 1e-5
+
+
+@pytest.mark.parametrize(("delay", "order"), [(0, 9), (1, 9), (1.37, 6)])
+def test_the_order_on_a_smooth_solution(delay, order):
+    """A decaying rotation that is its own history. A delay off the grid reads between the nodes."""
+    root = -0.2 + 1j
+    weight = (root + 1) * np.exp(root * delay)
+    network = linear([[weight.real, -weight.imag], [weight.imag, weight.real]], delay)
+
+    def exact(t):
+        return jnp.exp(root.real * t) * jnp.stack([jnp.cos(t), jnp.sin(t)])
+
+    steps = 1.0, 0.5
+    runs = [end(network, exact, [8], 1e-15, 1e-15, step=step) for step in steps]
+    coarse, fine = (np.linalg.norm(ys - exact(8.0)) for ys in runs)
+    assert np.log2(coarse / fine) > order - 0.1
 
 
 def test_failing_members_leave_the_others_alone():
@@ -246,6 +257,36 @@ def test_traced_delays_give_the_right_answer_or_a_code():
     assert (run.result[3:] == je.Reason.invalid).all() and np.isnan(run.ys[3:]).all()
     for ys, delay in zip(run.ys[:3], delays, strict=False):
         assert_close(ys[0], end(oscillator(delay), HISTORY, [800], 1e-7, 1e-7), 1e-5)
+
+
+def test_a_long_run_of_one_member_shows_progress_and_hears_ctrl_c(monkeypatch):
+    shares = []
+
+    def advance(share):
+        shares.append(share)
+        if len(shares) == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(jobs, "progress_bar", lambda *_: contextlib.nullcontext(advance))
+    with pytest.raises(KeyboardInterrupt):
+        je.simulate(oscillator(), HISTORY, [1e8], max_steps=10**9)
+    assert 0 < min(shares) and sum(shares) < 0.01
+
+
+def test_an_activation_has_its_current_values_and_a_new_float_compiles_nothing(caplog):
+    def second(gain):
+        network = je.DelayedNetwork.from_weights([[0, 0], [1, 0]], 5, activation=activation)
+        values["gain"] = gain
+        return end(network, lambda t: jnp.array([gain, 0]), [1], inputs=lambda t: gain)[1]
+
+    def activation(x):
+        return values["gain"] * x
+
+    values = {}
+    assert_close(second(2.0), 6 * (1 - np.exp(-1)), 1e-7)
+    with jax.log_compiles():
+        assert_close(second(3.0), 12 * (1 - np.exp(-1)), 1e-7)
+    assert "Compiling" not in caplog.text
 
 
 def test_float32(float32):

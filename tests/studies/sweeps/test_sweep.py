@@ -176,8 +176,6 @@ def test_bad_arguments_are_named(call, message):
 
 def test_the_hot_paths_lower_for_cuda_without_the_host(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    # diffrax checks the output times once, before the run, by a callback that export refuses.
-    monkeypatch.setattr("equinox.internal.error_if", lambda value, *_: value)
     A, B, u = ensemble(18, 7, 301, gain=1)
 
     def work(A, B):
