@@ -5,8 +5,7 @@ from .core.fields import trainable as trainable
 from .core.results import NumericalWarning as NumericalWarning
 from .core.results import Reason as Reason
 from .core.results import Result as Result
-from .dynamics.attractors.search import Orbits as Orbits
-from .dynamics.attractors.search import find_orbits as find_orbits
+from .dynamics.attractors.found import Orbits as Orbits
 from .dynamics.equilibria.equilibria import Equilibria as Equilibria
 from .dynamics.equilibria.equilibria import equilibria as equilibria
 from .dynamics.orbits.orbit import Orbit as Orbit
@@ -46,6 +45,7 @@ from .proofs.delayed.boxes import certify_box as certify_box
 from .proofs.delayed.certificate import DelayedCertificate as DelayedCertificate
 from .proofs.orbits.certificate import OrbitCertificate as OrbitCertificate
 from .proofs.orbits.certificate import certify_orbit as certify_orbit
+from .proofs.orbits.find import find_orbits as find_orbits
 from .proofs.papers.mam import PairedBounds as PairedBounds
 from .proofs.papers.pairs import Pair as Pair
 from .proofs.report import Condition as Condition

@@ -14,7 +14,8 @@ from ..core.checks import is_concrete
 from ..core.fields import Declaration, declarations
 
 _RANKS: dict[Any, tuple[int | None, ...]] = {}
-_RANKS_LIMIT = 1024
+# Structures that differ only in their static fields have one hash, so a lookup tries them all.
+_RANKS_LIMIT = 128
 
 
 def _leaf_ranks(tree: PyTree, structure: Any, rank: int | None) -> tuple[int | None, ...]:

@@ -48,7 +48,7 @@ class Work(NamedTuple):
     """A job between two slices. The leading axes of `answer` are those of the batch."""
 
     answer: PyTree
-    # The stage, from 1 upwards, that each member waits for, or FINISHED. It never falls otherwise.
+    # The stage, from 1 upwards, that each member waits for, or FINISHED. The lowest runs first.
     # None if the job has no stages.
     stage: Int[Array, "*batch"] | None = None
     notes: PyTree = None  # whatever the next slice needs
@@ -80,6 +80,10 @@ class AbstractJob(abc.ABC):
         It is called until none does, so it must return a `Work` of the same shapes.
         """
         return ()
+
+    def as_one_program(self) -> "AbstractJob":
+        """The job for a caller's `jit`, where it is never paused and so may need fewer stages."""
+        return self
 
 
 @standard_modes
@@ -195,13 +199,21 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 @bounded_jit(static=1)
 @standard_modes
 def _whole_program(job: AbstractJob, batch: Batch) -> PyTree:
+    job = job.as_one_program()
+
+    def is_next(number: int, work: Work) -> Array:
+        stages = jnp.asarray(work.stage)
+        return jnp.any(stages == number) & jnp.all((stages == FINISHED) | (stages >= number))
+
+    def each_stage(work: Work) -> Work:
+        for number, stage in enumerate(job.stages, 1):
+            waits = functools.partial(is_next, number)
+            work = jax.lax.while_loop(waits, functools.partial(stage, batch), work)
+        return work
+
     work = job.begin(batch)
-    for number, stage in enumerate(job.stages, 1):
-        work = jax.lax.while_loop(
-            lambda work, number=number: work.waits_for(number).any(),
-            functools.partial(stage, batch),
-            work,
-        )
+    if work.stage is not None:
+        work = jax.lax.while_loop(lambda work: ~work.waits_for(FINISHED).all(), each_stage, work)
     return work.answer
 
 

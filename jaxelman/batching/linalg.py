@@ -156,8 +156,28 @@ def solve(
     return jax.lax.fori_loop(0, n, eliminate, augmented, unroll=n <= 4)[:, n:]
 
 
+def log_spectral_radius(
+    matrix: Float[Array, "n n lanes"], squarings: int
+) -> tuple[Float[Array, " lanes"], Float[Array, "n n lanes"]]:
+    """By Gelfand's formula, `log ‖Mᵏ‖ / k` for a large k. Also return that power, rescaled."""
+
+    def square(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        power, total = carry
+        size = peak(power)
+        power = power / jnp.where(size > 0, size, 1)
+        # Counting the last term twice cancels the error if the leading eigenvalue is real.
+        weight = jnp.exp2(-jnp.minimum(k, squarings - 2)).astype(size.dtype)
+        return matmul(power, power), total + weight * jnp.log(size)
+
+    power, total = jax.lax.fori_loop(0, squarings, square, (matrix, jnp.zeros_like(matrix[0, 0])))
+    return total, power
+
+
 def contracts(matrix: Float[Array, "n n lanes"]) -> Bool[Array, " lanes"]:
-    """Whether all eigenvalues lie clearly inside the unit circle: some power has a norm below 1."""
+    """Whether all eigenvalues lie clearly inside the unit circle: some power has a norm below 1.
+
+    Unlike `log_spectral_radius`, this stops at the first such power, which is mostly the matrix.
+    """
     squarings = jnp.finfo(matrix.dtype).nmant // 2  # after more, rounding would decide
 
     def norm(power: Array) -> Array:

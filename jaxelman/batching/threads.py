@@ -12,6 +12,8 @@ from ..core.contexts import in_present_settings
 Item = TypeVar("Item")
 Done = TypeVar("Done")
 
+# How long an interrupted call waits for the slices that are running, which XLA cannot stop.
+_LAST_SLICE_SECONDS = 3
 _worker = threading.local()
 
 
@@ -31,7 +33,7 @@ def in_threads(
     """`map`, on all cores if `together`, under the caller's JAX settings.
 
     After Ctrl-C or an error, waiting items are dropped, and running ones end at their next
-    `stop_if_cancelled`. No work goes on once the iterator is closed.
+    `stop_if_cancelled`.
     """
     if not together or hasattr(_worker, "cancelled"):  # a worker must not wait for its own pool
         yield from map(work, items)
@@ -53,7 +55,7 @@ def in_threads(
             yield done
     finally:
         cancelled.set()
-        wait([future for future in waiting if not future.cancel()])
+        wait([future for future in waiting if not future.cancel()], _LAST_SLICE_SECONDS)
 
 
 def stop_if_cancelled() -> None:

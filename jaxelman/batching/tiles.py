@@ -108,13 +108,18 @@ def in_each_lane(function: Callable[..., PyTree], lanes: int, *arguments: PyTree
     return jax.vmap(member, -1, -1, axis_size=lanes)(own)
 
 
+def where_lanes(mask: Bool[Array, " #lanes"] | bool, new: Record, old: Record) -> Record:
+    """The record `new` in some lanes of a tile, and `old` in the others."""
+    return jax.tree.map(lambda new, old: jnp.where(mask, new, old), new, old)
+
+
 def update_in_tiles(
     work: Callable[..., tuple[Record, Bool[Array, " lanes"] | bool]],
     batch: Batch,
     record: Record,
     lanes: int,
     pending: Bool[Array, "*batch"] | None = None,
-    most_turns: int = _ANY_TURNS,
+    most_turns: int | Array = _ANY_TURNS,
 ) -> Record:
     """Update a record of each member, again and again until that member is finished.
 
@@ -147,7 +152,12 @@ def _record_tile(record: Record, members: Int[Array, " lanes"]) -> Record:
 
 
 def _update_one_tile(
-    work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None, most_turns: int
+    work: Callable,
+    batch: Batch,
+    record: Record,
+    lanes: int,
+    pending: Array | None,
+    most_turns: int | Array,
 ) -> Record:
     members = jnp.arange(lanes) % batch.size
     arguments = tile_of(batch, members)
@@ -155,8 +165,7 @@ def _update_one_tile(
     def turn(carry: tuple[Record, Array, Array]) -> tuple[Record, Array, Array]:
         old, wanted, turns = carry
         new, again = work(old, **arguments)
-        kept = jax.tree.map(lambda new, old: jnp.where(wanted, new, old), new, old)
-        return kept, wanted & again, turns + 1
+        return where_lanes(wanted, new, old), wanted & again, turns + 1
 
     def unfinished(carry: tuple[Record, Array, Array]) -> Array:
         _, wanted, turns = carry
@@ -169,7 +178,12 @@ def _update_one_tile(
 
 
 def _update_from_queue(
-    work: Callable, batch: Batch, record: Record, lanes: int, pending: Array | None, most_turns: int
+    work: Callable,
+    batch: Batch,
+    record: Record,
+    lanes: int,
+    pending: Array | None,
+    most_turns: int | Array,
 ) -> Record:
     count, lane = batch.size, jnp.arange(lanes, dtype=jnp.int32)
 

@@ -1,7 +1,7 @@
 """Arguments that the calls on orbits share."""
 
 import math
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -9,9 +9,24 @@ from jaxtyping import Array, Float, PyTree
 
 from ..models.base import AbstractNetwork, flatten_state
 from ..models.wrapped import from_step
-from .system import Tolerance
+from .tolerance import Tolerance
 
-_DEFAULT_TOLERANCES = {8: Tolerance(1e-12, 1e-15), 4: Tolerance(2e-6, 1e-10)}
+# By the bytes of a float. `rtol` leaves room for the rounding of a step. `atol` only ends a decay
+# to zero, so it is as small as Newton's method can reach: some hundred times the square of `eps`.
+_DEFAULT_TOLERANCES = {8: Tolerance(1e-12, 1e-24), 4: Tolerance(2e-6, 1e-12)}
+
+
+@runtime_checkable
+class HasStep(Protocol):
+    """Any object of the user's that steps as an `AbstractNetwork` does."""
+
+    @property
+    def rest_state(self) -> PyTree: ...
+
+    def step(self, state: PyTree, u: Array) -> tuple[PyTree, PyTree]: ...
+
+
+NetworkLike = AbstractNetwork | HasStep
 
 
 def as_start(
@@ -23,11 +38,11 @@ def as_start(
     return network.as_state("start", start, dtype)
 
 
-def as_network(network: Any) -> AbstractNetwork:
+def as_network(network: NetworkLike | object) -> AbstractNetwork:
     """Accept any object that has a `step` and a `rest_state`."""
     if isinstance(network, AbstractNetwork):
         return network
-    if not (hasattr(network, "step") and hasattr(network, "rest_state")):
+    if not isinstance(network, HasStep):
         raise TypeError(
             f"network is a {type(network).__name__}, but one with a step and a rest_state was "
             "expected; see from_step, from_cell and from_torch"

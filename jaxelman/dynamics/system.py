@@ -1,23 +1,27 @@
-"""A tile of networks under their periodic inputs, as the solvers see it."""
+"""A tile of networks under their periodic inputs, as the solvers see it.
+
+Arrays have the members of the tile along a last axis of lanes. Every Jacobian is a `jax.jvp` of the
+step, so a network needs to state nothing but that step.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ..batching.batches import Batch
 from ..batching.linalg import identity, peak
-from ..batching.tiles import in_each_lane, lane_count, own_bytes
+from ..batching.tiles import in_each_lane
 from ..models.base import AbstractNetwork, flatten_state
 from ..models.offers import linear_loop, steps_in_lanes
 
-Lanes = Float[Array, " lanes"]
-Mask = Bool[Array, " lanes"]
-State = Float[Array, "n lanes"]
-Cycle = Float[Array, "period n lanes"]
-Matrix = Float[Array, "n p lanes"]
+# An array that all members share has a single lane.
+Lanes = Float[Array, " #lanes"]
+Mask = Bool[Array, " #lanes"]
+State = Float[Array, "n #lanes"]
+Cycle = Float[Array, "period n #lanes"]
+Matrix = Float[Array, "_ _ #lanes"]
 
 
 def flat_step(
@@ -34,7 +38,19 @@ def linear_loops(network: AbstractNetwork) -> Float[Array, "m m #lanes"] | None:
     return in_each_lane(linear_loop, max((array.shape[-1] for array in arrays), default=1), network)
 
 
-class System(NamedTuple):
+def push_forward(
+    function: Callable[[State], State], state: State, tangents: Matrix
+) -> tuple[State, Matrix]:
+    """`function(state)`, and its Jacobian times each column of `tangents`."""
+
+    def column(tangent: State) -> tuple[State, State]:
+        return jax.jvp(function, (state,), (tangent,))
+
+    value, columns = jax.vmap(column, out_axes=(None, 0))(tangents.swapaxes(0, 1))
+    return value, columns.swapaxes(0, 1)
+
+
+class PeriodicSystem(NamedTuple):
     """A map `step(state, u) -> (state, y)`, and the inputs of one period along a first axis."""
 
     step: Callable[[State, PyTree], tuple[State, PyTree]]
@@ -44,9 +60,9 @@ class System(NamedTuple):
     def of(
         cls,
         network: AbstractNetwork,
-        inputs: Float[Array, "period r lanes"],
+        inputs: Float[Array, "period r #lanes"],
         transposed: bool = False,
-    ) -> "System":
+    ) -> Self:
         """Written-out products are the fastest, unless the step's derivative is `transposed`."""
 
         def step(state: State, u: Array) -> tuple[State, PyTree]:
@@ -62,8 +78,11 @@ class System(NamedTuple):
     def period(self) -> int:
         return len(jax.tree.leaves(self.inputs)[0])
 
+    def input_at(self, k: Array | int) -> PyTree:
+        return jax.tree.map(lambda sequence: sequence[k], self.inputs)
+
     def advance(self, state: State) -> State:
-        """The state one period later."""
+        """The period map: the state one period later."""
         return jax.lax.scan(lambda state, u: (self.step(state, u)[0], None), state, self.inputs)[0]
 
     def record(self, state: State) -> tuple[State, Cycle, PyTree]:
@@ -80,39 +99,39 @@ class System(NamedTuple):
         """Step each state of a cycle by its own input."""
         return jax.vmap(self.step)(cycle, self.inputs)
 
+    def push_vector(self, state: State, tangent: State, u: PyTree) -> tuple[State, State]:
+        """The next state, and the step's Jacobian times `tangent`."""
+        return jax.jvp(lambda state: self.step(state, u)[0], (state,), (tangent,))
+
     def push(self, state: State, tangents: Matrix, u: PyTree) -> tuple[State, Matrix]:
         """The next state, and the step's Jacobian times `tangents`."""
+        return push_forward(lambda state: self.step(state, u)[0], state, tangents)
 
-        def column(tangent: State) -> tuple[State, State]:
-            return jax.jvp(lambda state: self.step(state, u)[0], (state,), (tangent,))
+    def stretch(
+        self, state: State, tangent: State, kept: State | None = None
+    ) -> tuple[State, State, Lanes]:
+        """The state and a tangent's direction one period later, and the logarithm of its growth.
 
-        following, columns = jax.vmap(column, out_axes=(None, 0))(tangents.swapaxes(0, 1))
-        return following, columns.swapaxes(0, 1)
-
-    def stretch(self, state: State, vector: State) -> tuple[State, State, Lanes]:
-        """The state and a tangent's direction one period later, and the logarithm of its growth."""
+        After each step the tangent is multiplied by `kept`, which is 0 for entries to leave out.
+        """
 
         def visit(carry: tuple, u: PyTree) -> tuple[tuple, None]:
-            state, vector, growth = carry
-            state, vector = jax.jvp(lambda state: self.step(state, u)[0], (state,), (vector,))
-            size = peak(vector)
-            return (state, vector / jnp.where(size > 0, size, 1), growth + jnp.log(size)), None
+            state, tangent, growth = carry
+            state, tangent = self.push_vector(state, tangent, u)
+            tangent = tangent if kept is None else kept * tangent
+            size = peak(tangent)
+            return (state, tangent / jnp.where(size > 0, size, 1), growth + jnp.log(size)), None
 
-        return jax.lax.scan(visit, (state, vector, jnp.zeros_like(state[0])), self.inputs)[0]
+        return jax.lax.scan(visit, (state, tangent, jnp.zeros_like(state[0])), self.inputs)[0]
 
     def jacobian(self, state: State, u: PyTree) -> Matrix:
         return self.push(state, identity(len(state), state), u)[1]
 
     def monodromy(self, state: State) -> tuple[State, Matrix]:
         """The state one period later, and its derivative."""
+        return push_forward(self.advance, state, identity(len(state), state))
 
-        def column(tangent: State) -> tuple[State, State]:
-            return jax.jvp(self.advance, (state,), (tangent,))
-
-        end, columns = jax.vmap(column, out_axes=(None, 0))(identity(len(state), state))
-        return end, columns.swapaxes(0, 1)
-
-    def linearised(self, cycle: Cycle, forcing: Cycle, adjoint: bool) -> "System":
+    def linearised(self, cycle: Cycle, forcing: Cycle, adjoint: bool) -> "PeriodicSystem":
         """The system `v' = J v + forcing` along a cycle, or that of Jᵀ backwards in time."""
 
         def step(vector: State, at: tuple) -> tuple[State, None]:
@@ -126,23 +145,4 @@ class System(NamedTuple):
         inputs = cycle, self.inputs, forcing
         if adjoint:
             inputs = jax.tree.map(lambda sequence: sequence[::-1], inputs)
-        return System(jax.jit(step, inline=True), inputs)
-
-
-class Tolerance(NamedTuple):
-    rtol: float
-    atol: float
-
-    def at(self, size: Float[Array, " lanes"]) -> Float[Array, " lanes"]:
-        """The residual allowed in an orbit whose largest entry is `size`."""
-        return self.atol + self.rtol * size
-
-
-def tile_lanes(batch: Batch, size: int, period: int, matrices: int = 0) -> int:
-    """The lanes of a tile of networks that holds `matrices` Jacobians for each step."""
-    arguments = batch.unpack()
-    itemsize = arguments["inputs"].dtype.itemsize
-    weights = own_bytes(Batch.of(network=(arguments["network"], None)))
-    hot = max(weights, 8 * matrices * size * size * itemsize) + 4 * size * itemsize
-    total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
-    return lane_count(batch.size, hot, total)
+        return PeriodicSystem(jax.jit(step, inline=True), inputs)

@@ -1,5 +1,6 @@
 """Networks with known answers, and a simulation in NumPy to compare with."""
 
+import jax.numpy as jnp
 import numpy as np
 
 import jaxelman as je
@@ -41,3 +42,16 @@ def residual(A, B, u, alpha, states):
 def jacobians(A, B, u, alpha, states):
     slopes = 1 - np.tanh(states @ A.mT + u @ B.mT) ** 2
     return alpha * np.eye(A.shape[-1]) + slopes[..., None] * A[..., None, :, :]
+
+
+def delay_line(taps, weight=0.1):
+    """A linear neuron that an input reaches through `taps` delays, and that feeds three more."""
+    A = np.eye(taps + 4, k=-1)
+    A[taps, taps] = weight
+    return je.Elman.from_weights(A, np.eye(taps + 4, 1), activation="identity")
+
+
+def in_units(A, B, units):
+    """The network `s' = tanh(A s + B u)`, with entry i of its state multiplied by `units[i]`."""
+    A, B, units = (jnp.asarray(part) for part in (A, B, units))
+    return je.from_step(lambda s, u: (units * jnp.tanh(A @ (s / units) + B @ u), s), 0 * units)

@@ -27,7 +27,7 @@ from ...core.results import Reason
 from ...models.activations import Activation, Activations, as_activations
 from ...models.delayed import AbstractDelayedNetwork, per_neuron, require_delayed
 from ..simulate.simulate import simulate
-from .regimes import Regime
+from .attractor import Regime
 
 # The first and the last run, in time scales. The last also spans 256 of the slowest decay's.
 _FIRST_RUN, _LAST_RUN, _LAST_RUN_IN_DECAYS = 64, 4096, 256

@@ -1,84 +1,55 @@
 """What a run does in the end: the regime, with its period, exponent and amplitudes.
 
-Most runs settle at once. The others are watched in windows that double in length. All members get
-the same windows, so a verdict does not depend on the rest of the batch.
+Most runs settle at once (`orbits/settle.py`). The others are watched in ever longer windows
+(`windows.py`). Whenever a run closes, or seems about to, its cycle is examined (`cycles.py`), and
+is either accepted or sent back to be watched further.
 """
 
 import dataclasses
-import enum
 import functools
-import math
-from operator import and_
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import AbstractJob, Cost, Work, run
-from ...batching.linalg import matvec, peak
-from ...batching.tiles import on_cpu, own_bytes, update_in_tiles
+from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
+from ...batching.tiles import update_in_tiles
 from ...core.checks import float_dtype
+from ...core.contexts import standard_modes
 from ...models.base import AbstractNetwork
 from ...models.traced import trace_network
-from ..arguments import as_network, as_start, as_tolerance, state_size
-from ..orbits.jobs import Progress, take_turn
-from ..stability.krylov import refine_exponent
-from ..stability.multipliers import generic_basis
-from ..system import Mask, System, Tolerance, flat_step, tile_lanes
-from .watch import watch
+from ..arguments import NetworkLike, as_network, as_start, as_tolerance, state_size
+from ..orbits.jobs import FIRST_PERIODS, FIRST_STEPS
+from ..orbits.settle import Schedule, Settling, take_turn
+from ..system import Mask, PeriodicSystem, flat_step
+from ..tolerance import Tolerance
+from .attractor import Attractor, Stage
+from .cycles import Candidate, Examiner, Trial
+from .windows import Watcher, Window, window_periods
 
+# In random networks of up to 32 neurons, over 99% of the runs that ever settle have done so by
+# then.
 TRANSIENT = 16384
-# The windows' lengths, as doublings of the first. The later ones carry a tangent along.
-_DOUBLINGS = 0, 1, 2, 3, 4, 5, 3, 4, 5, 6, 7
-_PLAIN, _STRETCHED = range(6), range(6, 11)
-_TAIL_LANES = 8, 24  # for the last windows, which few members need: larger networks, and small ones
-_LENGTH_GROUPS = 1, 2, 3, 9
-_MAX_ARNOLDI_PASSES = 32
-# Logarithms of a tangent's growth over a window: chaos is above the first, a torus within the
-# second, and a run has converged beyond doubt below the third.
-_CHAOTIC, _NEUTRAL, _CONVERGED = 10, 3, -30
-_STEADY = 0.01  # by this share the extent of a torus may differ between windows
-_DIRECTIONS = 3
+# The tiles of the stages that few members reach, for larger networks and for small ones.
+_FEW_LANES, _FEW_LANES_IF_SMALL, _SMALL = 8, 24, 8
+# Cycles are grouped at these numbers of periods, so that no long one holds up a tile of short ones.
+_LENGTH_GROUPS = 1, 2, 3, 9, 65
+# A measurement goes round a cycle about this many times.
+_LAPS = 8
 
 
-class Regime(enum.IntEnum):
-    """Stores hold these codes, so they must keep their values."""
-
-    unresolved = 0
-    periodic = 1
-    subharmonic = 2
-    quasiperiodic = 3
-    chaotic = 4
-    diverged = 5
-    equilibrium = 6
-    oscillating = 7
-
-
-class Fate(NamedTuple):
-    """Where each member's run ends up."""
-
-    regime: Int[Array, "*batch"]
-    multiple: Int[Array, "*batch"]  # the input periods in the orbit, or 0 if there is none
-    state: Float[Array, "*batch n"]  # on the attractor, at the start of a period
-    exponent: Float[Array, "*batch"]
-    residual: Float[Array, "*batch"]
-    amplitude: Float[Array, "*batch m"]
-    outline: Float[Array, "*batch 2 directions"]  # the attractor's extent along fixed directions
-
-
-class _Notes(NamedTuple):
-    """What a member carries from one window, or Arnoldi pass, to the next."""
-
-    vector: Array
-    size: Array
-    extent: Array
-    passes: Array
-
-
-def follow(network: Any, inputs: Any, start: PyTree = None, transient: int = TRANSIENT) -> Fate:
+@standard_modes
+def follow(
+    network: NetworkLike,
+    inputs: ArrayLike | list,
+    start: PyTree = None,
+    transient: int = TRANSIENT,
+) -> Attractor:
     """Run from `start`, or from rest, until the regime is clear."""
     network = as_network(network)
     dtype = float_dtype(network, inputs, start)
@@ -93,169 +64,120 @@ def follow(network: Any, inputs: Any, start: PyTree = None, transient: int = TRA
     return run(job, jax.lax.stop_gradient(batch))
 
 
-def first_verdict(verdicts: list[tuple[Any, Regime]]) -> Int[Array, "*batch"]:
-    """The code of the first regime whose condition holds."""
-    conditions, regimes = zip(*verdicts, strict=True)
-    return jnp.select(conditions, regimes, Regime.unresolved).astype(jnp.int8)
-
-
-@jax.jit
-def attractor_labels(fate: Fate) -> Int[Array, " starts"]:
-    """For each run of one network, the first run that ends on the same attractor, or -1."""
-    low, high = fate.outline[:, 0], fate.outline[:, 1]
-    rounding = jnp.finfo(low.dtype).eps ** 0.4 * (abs(fate.outline).max((1, 2)) + 1e-3)
-    # One entry at a time, so that no array is larger than the table of pairs.
-    entries = fate.outline.reshape(len(low), -1).T
-    equal = functools.reduce(and_, (abs(entry[:, None] - entry) <= rounding for entry in entries))
-    # A stretch of chaos shows only part of its attractor, so any overlap must do.
-    below = functools.reduce(and_, map(jnp.less_equal, low.T[..., None], high.T))
-    overlap = below & below.T
-    same = (fate.multiple[:, None] == fate.multiple) & jnp.where(fate.multiple > 0, equal, overlap)
-    # A run may rest on an unstable orbit, if it starts there.
-    repelled = (fate.multiple > 0) & (fate.exponent > 0)
-    lost = (fate.regime == Regime.unresolved) | (fate.regime == Regime.diverged) | repelled
-    return jnp.where(lost, -1, (same & ~lost).argmax(1))
-
-
 @dataclasses.dataclass(frozen=True)
 class _RegimeJob(AbstractJob):
+    """Its notes are each member's `Window` and `Trial`."""
+
+    name: ClassVar[str] = "following runs"
+
     size: int
     period: int
     tolerance: Tolerance
     transient: int
 
     def cost(self, batch: Batch) -> Cost:
-        size = own_bytes(batch) + 1024 * self.size
-        return Cost(size, 8 * size)  # long runs are worth a thread
+        # Some runs of most batches need the whole transient.
+        first_steps = 4 * self.period + FIRST_STEPS
+        return cost_of_steps(batch, self.size, 32, first_steps + self.transient / 16, first_steps)
+
+    @property
+    def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
+        by_stage = {Stage.newton: self._correct, Stage.measure: self._measure}
+        return tuple(
+            by_stage.get(stage, functools.partial(self._watch, stage)) for stage in Stage if stage
+        )
 
     def begin(self, batch: Batch) -> Work:
-        lanes = tile_lanes(batch, self.size, self.period)
-        fate, notes = batch.map(self._unstarted)
-        unknown = fate.residual
-        runs = Progress(None, None, fate.state, unknown, fate.multiple, unknown == 0)
-        runs = update_in_tiles(self._settle, batch, runs, lanes)
-        fate = fate._replace(
-            regime=jnp.where(runs.found, Regime.periodic, fate.regime).astype(jnp.int8),
-            multiple=runs.found.astype(jnp.int32),
-            state=runs.state,
-            residual=runs.gap,
-        )
-        record = fate, notes
-        narrow = min(lanes, _TAIL_LANES[self.size < 8]) if on_cpu() else lanes
-        for width, windows in (lanes, _PLAIN), (lanes, _STRETCHED[:1]), (narrow, _STRETCHED[1:]):
-            watch_all = functools.partial(self._watch_all, batch, width, windows[0] in _STRETCHED)
-            record = jax.lax.fori_loop(windows.start, windows.stop, watch_all, record)
+        plan = plan_tiles(batch, self.size, self.period)
+        total = min(max(FIRST_STEPS // self.period, FIRST_PERIODS), plan.per_slice(self.period))
+        schedule = Schedule.of(plan, self.size, self.period, total)
 
-        # Orbits of like length share tiles, so that no long one holds up the others.
-        def measure(group: Array, record: tuple) -> tuple:
-            own_group = (record[0].multiple[..., None] >= np.array(_LENGTH_GROUPS)).sum(-1)
-            return update_in_tiles(self._measure, batch, record, lanes, own_group == group)
+        def settle(runs: Settling, network: AbstractNetwork, inputs: Array, **_: Array) -> tuple:
+            runs = take_turn(PeriodicSystem.of(network, inputs), runs, self.tolerance, schedule)[0]
+            return runs, runs.going
 
-        return Work(jax.lax.fori_loop(0, len(_LENGTH_GROUPS) + 1, measure, record)[0])
+        runs = batch.map(lambda start, **_: Settling.at(start))
+        runs = update_in_tiles(settle, batch, runs, plan.lanes)
+        attractor, window, trial = batch.map(self._unstarted)
+        attractor = attractor._replace(state=runs.state, multiple=runs.found.astype(jnp.int32))
+        notes = window._replace(state=runs.state), trial._replace(is_exact=runs.found)
+        stage = jnp.where(runs.found, Stage.measure, Stage.transient).astype(jnp.int8)
+        return Work(attractor, stage, notes)
 
-    def _periods(self, window: Array | int) -> Array:
-        """The length of a window. The plain ones make up the transient."""
-        first = max(math.ceil(self.transient / 2 ** len(_PLAIN) / self.period), 2)
-        return (first << jnp.array(_DOUBLINGS, jnp.int32))[window]
-
-    def _unstarted(self, network: AbstractNetwork, inputs: Array, start: Array) -> tuple:
+    def _unstarted(
+        self, network: AbstractNetwork, inputs: Array, start: Array
+    ) -> tuple[Attractor, Window, Trial]:
         y = jax.eval_shape(lambda: flat_step(network, start, inputs[0])[1])
         outputs = sum(leaf.size for leaf in jax.tree.leaves(y))
         nan = functools.partial(jnp.full, fill_value=jnp.nan, dtype=start.dtype)
-        outline = nan((2, min(self.size, _DIRECTIONS)))
-        vector = generic_basis(self.size, 1, 1, start.dtype)[:, 0, 0]
-        fate = Fate(jnp.int8(0), jnp.int32(0), start, nan(()), nan(()), nan(outputs), outline)
-        return fate, _Notes(vector, nan(()), nan(()), jnp.int32(0))
+        unknown = nan(()), nan(()), nan(outputs), nan(self.size)
+        attractor = Attractor(jnp.int8(0), jnp.int32(0), start, *unknown)
+        return attractor, Window.before_the_first(start), Trial.unstarted(start)
 
-    def _settle(self, runs: Progress, network: AbstractNetwork, inputs: Array, **_: Array) -> tuple:
-        system = System.of(network, inputs)
-        runs, _turn, again = take_turn(system, runs, self.tolerance, max(256 // self.period, 8))
-        return runs._replace(states=None, outputs=None), again
+    def _plan(self, batch: Batch, stage: Stage) -> TilePlan:
+        plan = plan_tiles(batch, self.size, self.period)
+        if stage in (Stage.newton, Stage.later_tests):
+            return plan.narrowed(_FEW_LANES_IF_SMALL if self.size < _SMALL else _FEW_LANES)
+        return plan
 
-    def _watch_all(self, batch: Batch, lanes: int, stretch: bool, k: Array, record: tuple) -> tuple:
-        work = functools.partial(self._watch, stretch, k)
-        return update_in_tiles(work, batch, record, lanes, record[0].regime == Regime.unresolved)
+    def _watch(self, stage: Stage, batch: Batch, work: Work) -> Work:
+        """Take the runs that are furthest behind through a window, or a slice of it."""
+        plan, has_tangent = self._plan(batch, stage), stage != Stage.transient
+        most_periods = plan.per_slice(self.period * (1 + has_tangent))
+        window, trial = work.notes
+        waiting = work.waits_for(stage)
+        index = jnp.where(waiting, window.index, np.iinfo(np.int32).max).min()
+        periods = jnp.minimum(window_periods(self.transient, self.period, index), most_periods)
 
-    def _watch(
-        self, stretch: bool, k: Array, record: tuple, network: AbstractNetwork, inputs: Array, **_
-    ) -> tuple[tuple, bool]:
-        fate, notes = record
-        periods = self._periods(k)
-        system = System.of(network, inputs)
-        seen = watch(system, fate.state, notes.vector, periods, self.tolerance, stretch)
-        # A plain window leaves most of what it saw unused, so the compiler drops that.
-        low, high = (seen.low, seen.high) if stretch else (seen.state, seen.state)
-        size, extent = jnp.maximum(peak(low), peak(high)), (high - low).sum(0)
-        # A run that nears an orbit from alternate sides first closes after twice its period.
-        closed = (seen.multiple > 0) & (~seen.near_miss | (seen.growth < _CONVERGED))
-        swelling = jnp.log(size / notes.size)
-        steady = stretch and seen.returned & (abs(extent - notes.extent) <= _STEADY * extent)
-        verdicts = [
-            (~jnp.isfinite(peak(seen.state)), Regime.diverged),
-            (closed & (seen.multiple == 1), Regime.periodic),
-            (closed, Regime.subharmonic),
-            ((seen.growth > _CHAOTIC) & (swelling < seen.growth / 4), Regime.chaotic),
-            ((k > _STRETCHED[0]) & steady & (abs(seen.growth) < _NEUTRAL), Regime.quasiperiodic),
-            ((k == _STRETCHED[-1]) & (swelling > 0.4), Regime.diverged),
-        ]
-        regime = first_verdict(verdicts)
-        closed &= regime != Regime.diverged
-        fate = fate._replace(
-            regime=regime,
-            multiple=jnp.where(closed, seen.multiple, 0),
-            state=seen.state,
-            exponent=seen.growth / (periods * self.period).astype(size.dtype),
-            residual=jnp.where(closed, seen.gap, jnp.nan),
+        def turn(record: tuple, network: AbstractNetwork, inputs: Array, **_: Array) -> tuple:
+            window, attractor, _stage = record
+            system = PeriodicSystem.of(network, inputs)
+            watcher = Watcher(system, self.tolerance, self.transient, has_tangent)
+            record = watcher.take_turn(window, attractor, most_periods)
+            return record, record[0].periods > 0
+
+        record, waiting = (window, work.answer, work.stage), waiting & (window.index == index)
+        window, attractor, stages = update_in_tiles(
+            turn, batch, record, plan.lanes, waiting, most_periods // periods
         )
-        vector = jnp.where(peak(seen.vector) > 0, seen.vector, notes.vector)
-        return (fate, notes._replace(vector=vector, size=size, extent=extent)), False
+        return Work(attractor, stages, (window, trial))
 
-    def _measure(
-        self, record: tuple, network: AbstractNetwork, inputs: Array, **_: Array
-    ) -> tuple[tuple, Mask]:
-        fate, notes = record
-        system, closed = System.of(network, inputs), fate.multiple > 0
-        diverged = fate.regime == Regime.diverged
-        periods = jnp.where(closed | diverged, fate.multiple, self._periods(1))
-        amplitude, outline = _ranges(system, fate.state, periods)
-        exponent, vector, done = refine_exponent(system, fate.state, fate.multiple, notes.vector)
-        fate = fate._replace(
-            exponent=jnp.where(closed, exponent, jnp.where(diverged, jnp.nan, fate.exponent)),
-            amplitude=jnp.where(diverged, jnp.nan, amplitude),
-            outline=outline,
+    def _measure(self, batch: Batch, work: Work) -> Work:
+        def measure(examiner: Examiner, record: tuple, start: Array) -> Candidate:
+            return examiner.measure(record[0], start)
+
+        return self._examine(Stage.measure, measure, batch, work, ())
+
+    def _correct(self, batch: Batch, work: Work) -> Work:
+        def correct(examiner: Examiner, record: tuple, start: Array) -> Candidate:
+            return examiner.correct(*record)
+
+        return self._examine(Stage.newton, correct, batch, work, (work.notes[0].scales,))
+
+    def _examine(
+        self, stage: Stage, method: Callable, batch: Batch, work: Work, more: tuple
+    ) -> Work:
+        """Apply a method of `Examiner` to the group of the shortest cycles that wait for it."""
+        plan, (window, trial) = self._plan(batch, stage), work.notes
+        sample_periods = window_periods(self.transient, self.period, 1)
+        multiple, waiting = work.answer.multiple, work.waits_for(stage)
+        group = (multiple[..., None] >= np.array(_LENGTH_GROUPS)).sum(-1)
+        waiting &= group == jnp.where(waiting, group, len(_LENGTH_GROUPS)).min()
+        laps = jnp.where(multiple > 0, _LAPS * multiple, sample_periods)
+        turns = plan.per_slice(self.period) // jnp.where(waiting, laps, 1).max()
+
+        def turn(
+            record: tuple, network: AbstractNetwork, inputs: Array, start: Array
+        ) -> tuple[tuple, Mask]:
+            examiner = Examiner(PeriodicSystem.of(network, inputs), self.tolerance, sample_periods)
+            candidate = method(examiner, record, start)
+            return (candidate, *record[1:]), candidate.stage == stage
+
+        candidate = Candidate(
+            work.answer, trial, jnp.asarray(work.stage), window.state, window.stage
         )
-        notes = notes._replace(vector=vector, passes=notes.passes + 1)
-        return (fate, notes), closed & ~done & (notes.passes < _MAX_ARNOLDI_PASSES)
-
-
-def _ranges(system: System, state: Array, periods: Int[Array, " lanes"]) -> tuple[Array, Array]:
-    """Half the range of each output over some periods, and the outline of their first states."""
-    n, lanes = state.shape
-    directions = generic_basis(n, min(n, _DIRECTIONS), 1, state.dtype).swapaxes(0, 1)
-
-    def step(state: Array, u: Array) -> tuple[Array, Array]:
-        following, y = system.step(state, u)
-        rows = [leaf.reshape(-1, lanes).astype(state.dtype) for leaf in jax.tree.leaves(y)]
-        return following, jnp.concatenate([state[:0], *rows])
-
-    def widen(bounds: tuple, values: Array, counted: Bool[Array, " lanes"]) -> tuple:
-        low, high = (jnp.where(counted, values, bound) for bound in bounds)
-        return jnp.minimum(bounds[0], low), jnp.maximum(bounds[1], high)
-
-    def period(count: Array, carry: tuple) -> tuple:
-        def visit(carry: tuple, u: Array) -> tuple[tuple, None]:
-            state, y = step(carry[0], u)
-            return (state, widen(carry[1], y, count < periods)), None
-
-        state, outputs, outline = carry
-        outline = widen(outline, matvec(directions, state), count < periods)
-        return *jax.lax.scan(visit, (state, outputs), system.inputs)[0], outline
-
-    def empty(rows: int) -> tuple[Array, Array]:
-        low = jnp.full((rows, lanes), np.inf, state.dtype)
-        return low, -low
-
-    outputs = len(jax.eval_shape(step, state, system.inputs[0])[1])
-    start = state, empty(outputs), empty(len(directions))
-    _, (low, high), outline = jax.lax.fori_loop(0, periods.max(), period, start)
-    return (high - low) / 2, jnp.stack(outline)
+        candidate, *_ = update_in_tiles(
+            turn, batch, (candidate, *more), plan.lanes, waiting, jnp.maximum(turns, 1)
+        )
+        notes = window._replace(state=candidate.run_state), candidate.trial
+        return Work(candidate.attractor, candidate.stage, notes)

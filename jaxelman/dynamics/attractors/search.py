@@ -1,226 +1,221 @@
-"""`find_orbits`: the orbits of one network, from many starts at once."""
+"""Search one network for its orbits, from many starts at once.
+
+Runs from random starts give the attractors and their shares. Newton's method from random cycles
+gives the unstable orbits, and `distinct.py` lists each once.
+"""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...batching.batches import Batch
+from ...batching.jobs import run
+from ...batching.programs import bounded_jit
 from ...batching.tiles import tile_of
-from ...core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
-from ...core.results import NumericalWarning
+from ...core.results import Reason, Result
 from ...models.base import AbstractNetwork
-from ..arguments import as_network, state_size
-from ..orbits.newton import draft_cycle, tame
+from ..arguments import as_tolerance, state_size
+from ..orbits.jobs import FlatOrbit, OrbitJob
+from ..orbits.newton import cycle_scales, draft_cycle, zero_overflows
 from ..orbits.orbit import Orbit
-from ..orbits.periodic import periodic_orbit
-from ..stability.floquet import floquet
-from ..system import System
-from .regimes import attractor_labels, follow
-from .starts import random_starts
+from ..stability.multipliers import MultiplierJob, is_stable
+from ..system import PeriodicSystem
+from .attractor import Regime
+from .distinct import Cycles, Merger, divisors, is_same
+from .found import Orbits
+from .merging import attractor_labels
+from .regimes import follow
+from .starts import default_radius, random_starts
 
-# By default there are as many starts as make this much work, in steps times n³, within limits.
-_WORK, _FEWEST_STARTS, _MOST_STARTS = 2**28, 32, 1024
-_MAX_STARTS, _MAX_ENTRIES = 2**13, 2**28
-_ROWS_SHOWN = 32
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Orbits(Sequence[Orbit]):
-    """The orbits that a search found: stable ones first, then by period. There may be more.
-
-    Attributes:
-        orbits: Each over its least period that is a multiple of the input's.
-        stable: Whether each is stable.
-        periods: Each one's period, in steps.
-        exponents: Each one's leading Floquet exponent, per step.
-        shares: The share of the starts whose run ends on each. What is missing from a sum of 1
-            went to chaos, to infinity or to orbits of other periods.
-    """
-
-    orbits: tuple[Orbit, ...]
-    stable: Bool[np.ndarray, " K"]
-    periods: Int[np.ndarray, " K"]
-    exponents: Float[np.ndarray, " K"]
-    shares: Float[np.ndarray, " K"]
-
-    def __len__(self) -> int:
-        return len(self.orbits)
-
-    @overload
-    def __getitem__(self, index: int) -> Orbit: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Orbit]: ...
-    def __getitem__(self, index: Any) -> Any:
-        return self.orbits[index]
-
-    def __repr__(self) -> str:
-        lines = [f"{len(self)} orbits found, {self.stable.sum()} of them stable; there may be more"]
-        lines += [
-            f"{index:4}  period {self.periods[index]}, exponent {self.exponents[index]:.4g}, "
-            + (f"stable, {self.shares[index]:.1%} of starts" if self.stable[index] else "unstable")
-            for index in range(min(len(self), _ROWS_SHOWN))
-        ]
-        return "\n".join(lines + ["     ..."] * (len(self) > _ROWS_SHOWN))
+_KINDS_OF_DRAFT = 5
+# A draft beside a stable orbit gets this many periods to settle, before Newton's method.
+_SETTLING_PERIODS = 64
 
 
-class _Candidate(NamedTuple):
+class _Entry(NamedTuple):
+    """One orbit of the list."""
+
     orbit: Orbit
-    flat: Float[np.ndarray, "multiple period*n"]
+    cycle: Float[np.ndarray, "multiple period n"]
+    error: Float[np.ndarray, " n"]
     stable: bool
     exponent: float
-    share: float
+    degenerate: bool
+    continuum: bool
+    runs: np.ndarray  # the indices of those that end on it
 
 
-def find_orbits(
+def search_orbits(
     network: AbstractNetwork,
-    inputs: Float[ArrayLike, "period r"] | list,
-    multiples: Sequence[int] | int = (1,),
-    *,
-    key: PRNGKeyArray | None = None,
-    starts: int | None = None,
-    radius: ArrayLike | None = None,
+    inputs: Float[Array, "period r"],
+    multiples: Sequence[int],
+    count: int,
+    key: PRNGKeyArray,
+    radius: Float[Array, "..."] | None,
 ) -> Orbits:
-    """Search for the stable, unstable and subharmonic orbits of one network.
+    """The orbits that `count` starts lead to. The network has been through `trace_network`."""
+    start_key, draft_key = jax.random.split(key)
+    starts, radius = _starts(count, network, inputs, start_key, radius)
+    ends = follow(network, inputs, network.unflatten_state(starts))
+    labels, regimes = np.asarray(attractor_labels(network, inputs, ends)), np.asarray(ends.regime)
 
-    Runs from random starts give the attractors, and Newton's method from random cycles gives the
-    rest. Orbits that differ by a shift of whole input periods count as one.
-
-    Args:
-        network: One network, with no batch axes.
-        inputs: One period of the input.
-        multiples: Look for orbits that close after these numbers of periods, or after divisors.
-        key: A JAX random key. The default is `jax.random.key(0)`.
-        starts: How many. The default is 1024, or fewer for a large network or a long period.
-        radius: Starts are uniform in the box `abs(state) <= radius`, for all entries of the flat
-            state or for each. The default is 1.5 times what a few trial runs reach, or at least 1.
-    """
-    network = as_network(network)
-    inputs = network.as_inputs(inputs, float_dtype(network, inputs))
-    if not is_concrete((network, inputs)):
-        raise TypeError("find_orbits returns a list of unknown length, so it cannot be traced")
-    if axes := network.batch_shape or inputs.shape[:-2]:
-        raise ValueError(f"the batch has shape {axes}, but one network was expected; try sweep")
-    multiples = sorted({as_count("an entry of multiples", each) for each in np.ravel(multiples)})
-    if not multiples:
-        raise ValueError("multiples is empty, but at least one whole number was expected")
-    size = state_size(network)
-    count = _as_start_count(starts, multiples[-1] * len(inputs), size)
-    if radius is not None:
-        radius = as_array("radius", radius, (size,) * np.ndim(radius), inputs.dtype)
-        require("radius", radius, lambda radius: radius > 0, "positive")
-    start_key, draft_key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
-    states = _random_starts(network, inputs, count, start_key, radius)
-    fates = follow(network, inputs, network.unflatten_state(states))
-    labels = np.asarray(attractor_labels(fates))
-    shares = np.bincount(labels[labels >= 0], minlength=count) / count
-
-    found: list[_Candidate] = []
+    found: list[_Entry] = []
     for multiple in multiples:
-        # The first run to reach each attractor is its draft, and passes its share on.
-        fits = (shares > 0) & np.isin(fates.multiple, _divisors(multiple))
+        # The first run to reach each attractor is its draft.
+        fits = (labels == np.arange(count)) & np.isin(ends.multiple, divisors(multiple))
         tiled = jnp.tile(inputs, (multiple, 1))
-        drafts = _drafts(network, tiled, states, fates.state, jnp.asarray(fits), draft_key)
-        with warnings.catch_warnings(action="ignore", category=NumericalWarning):
-            orbits = periodic_orbit(network, tiled, cycle=network.unflatten_state(drafts))
-        for new in _distinct(network, inputs, orbits, shares * fits):
-            if not any(_same(new.flat, old.flat[None]).item() for old in found):
+        drafts = _drafts(network, tiled, starts, ends.state, jnp.asarray(fits), draft_key)
+        search = _Search(network, tiled, len(inputs), np.asarray(radius))
+        for new in search.entries(drafts, np.where(fits[labels] & (labels >= 0), labels, -1)):
+            if not any(is_same(new.cycle, old.cycle, new.error + old.error) for old in found):
                 found.append(new)
-    found.sort(key=lambda each: (not each.stable, each.orbit.period, each.flat[0].tolist()))
+    found.sort(
+        key=lambda each: (not each.stable, each.orbit.period, each.cycle[0].ravel().tolist())
+    )
+
+    def column(name: str, dtype: type) -> np.ndarray:
+        return np.array([getattr(each, name) for each in found], dtype)
+
+    others = np.delete(regimes, [run for each in found for run in each.runs])
     return Orbits(
-        tuple(each.orbit for each in found),
-        np.array([each.stable for each in found], bool),
-        np.array([each.orbit.period for each in found], int),
-        np.array([each.exponent for each in found], float),
-        np.array([each.share for each in found], float),
+        orbits=tuple(each.orbit for each in found),
+        stable=column("stable", bool),
+        periods=np.array([each.orbit.period for each in found], int),
+        exponents=column("exponent", float),
+        shares=np.array([len(each.runs) / count for each in found], float),
+        degenerate=column("degenerate", bool),
+        continuum=column("continuum", bool),
+        elsewhere={
+            Regime(code).name: float(np.sum(others == code) / count) for code in set(others)
+        },
     )
 
 
-_random_starts = eqx.filter_jit(random_starts)
+@bounded_jit(static=1)
+def _starts(
+    count: int, network: AbstractNetwork, inputs: Array, key: PRNGKeyArray, radius: Array | None
+) -> tuple[Float[Array, "count n"], Float[Array, " n"]]:
+    radius = default_radius(network, inputs, key) if radius is None else radius
+    starts = random_starts(network, inputs, count, key, radius)
+    return starts, jnp.broadcast_to(radius, starts.shape[1:])
 
 
-def _as_start_count(starts: int | None, steps: int, size: int) -> int:
-    default = min(max(_WORK // (steps * size**3), _FEWEST_STARTS), _MOST_STARTS)
-    count = default if starts is None else as_count("starts", starts)
-    if count > _MAX_STARTS or count * steps * size > _MAX_ENTRIES:
-        raise ValueError(
-            f"{count:,} starts with {steps:,} steps of {size} states are over the limits of "
-            f"{_MAX_STARTS:,} starts and {_MAX_ENTRIES:,} numbers; lower starts or multiples"
-        )
-    return count
+def _single_system(network: AbstractNetwork, inputs: Array) -> PeriodicSystem:
+    batch = Batch.of(network=(network, None), inputs=(inputs, 2))
+    return PeriodicSystem.of(**tile_of(batch, jnp.arange(1)))
 
 
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
-@eqx.filter_jit
+@bounded_jit()
 def _drafts(
     network: AbstractNetwork, inputs: Array, starts: Array, ends: Array, kept: Array, key: Array
 ) -> Float[Array, "starts period n"]:
-    """Cycles of five kinds in turn, since each kind of orbit is easiest to find from one."""
-    system = System.of(
-        **tile_of(Batch.of(network=(network, None), inputs=(inputs, 2)), jnp.arange(1))
-    )
+    """Cycles of five kinds in turn, since each kind of orbit is easiest to find from one.
+
+    0. The run from where a run ended, as chaos passes close to its unstable orbits.
+    1. A start, standing still.
+    2. A start nearer the origin, standing still.
+    3. The run from such a start, drawn back to it.
+    4. Another start for each step.
+    """
     count = len(starts)
-    scale, pull = jax.random.uniform(key, (2, count), starts.dtype)
-    kind = jnp.where(kept, 0, jnp.arange(count) % 5)
-    # A run's end, where chaos passes close to its orbits; a start; a start nearer the origin.
-    anchor = jnp.select([kind == 0, kind == 1], [tame(ends.T), starts.T], starts.T * scale)
-    cycles = draft_cycle(system, anchor, jnp.select([kind == 0, kind == 3], [0, pull], 1))
+    shrink, pull = jax.random.uniform(key, (2, count), starts.dtype)
+    kind = jnp.where(kept, 0, jnp.arange(count) % _KINDS_OF_DRAFT)
+    anchor = jnp.select(
+        [kind == 0, kind == 1], [zero_overflows(ends.T), starts.T], starts.T * shrink
+    )
+    pull = jnp.select([kind == 0, kind == 3], [0, pull], 1)
+    cycles = draft_cycle(_single_system(network, inputs), anchor, pull)
     picks = jax.random.randint(jax.random.fold_in(key, 1), (len(inputs), count), 0, count)
     return jnp.moveaxis(jnp.where(kind == 4, starts[picks].mT, cycles), -1, 0)
 
 
-def _distinct(
-    network: AbstractNetwork, inputs: Array, orbits: Orbit, shares: np.ndarray
-) -> Iterator[_Candidate]:
-    """One of each orbit in a batch, cut to its least period and shifted to start at its lowest."""
-    orbits, period = jax.device_get(orbits), len(inputs)
-    leaves = [
-        leaf.reshape(len(shares), orbits.period, -1) for leaf in jax.tree.leaves(orbits.states)
-    ]
-    flat = np.concatenate(leaves, -1).reshape(len(shares), orbits.period // period, -1)
-    remaining, totals = np.flatnonzero(orbits.success), {}
-    while remaining.size:
-        same = _same(flat[remaining[0]], flat[remaining])
-        totals[remaining[0]], remaining = shares[remaining[same]].sum(), remaining[~same]
-    if not totals:
-        return
-    # Few sizes of batch mean few compilations.
-    padded = np.resize(list(totals), 8 << (len(totals) // 8).bit_length())
-    spectrum = jax.device_get(floquet(network, inputs, orbits[padded]))
-    for place, (member, share) in enumerate(totals.items()):
-        cycle = flat[member]
-        least = next(d for d in _divisors(len(cycle)) if _near(cycle, np.roll(cycle, d, 0)[None]))
-        shifted = np.roll(np.arange(least), -cycle[:least, 0].argmin())
-        steps = (period * shifted[:, None] + np.arange(period)).ravel()
-        stable, exponent = bool(spectrum.stable[place]), float(spectrum.exponents[place, 0])
-        orbit = _at_steps(orbits[member], steps, settled=share > 0)
-        yield _Candidate(orbit, cycle[shifted], stable, exponent, share)
+@bounded_jit()
+def _scales(network: AbstractNetwork, inputs: Array, cycles: Array) -> Float[Array, " n"]:
+    """The scale of each entry over all cycles. Failed ones hold NaN."""
+    tile = jnp.nan_to_num(jnp.moveaxis(cycles, 0, -1))
+    return cycle_scales(_single_system(network, inputs), tile, abs(tile).max(0)).max(1)
 
 
-def _at_steps(orbit: Orbit, steps: np.ndarray, settled: bool) -> Orbit:
-    states, outputs = jax.tree.map(lambda leaf: leaf[steps], (orbit.states, orbit.outputs))
-    cut = dataclasses.replace(
-        orbit, states=states, outputs=outputs, settled=np.bool(settled), period=len(steps)
-    )
-    return jax.device_put(cut)
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    """The search for cycles as long as `inputs`, which repeats an input of `period` steps."""
 
+    network: AbstractNetwork
+    inputs: Array
+    period: int
+    radius: np.ndarray
 
-def _same(cycle: np.ndarray, others: np.ndarray) -> Bool[np.ndarray, " others"]:
-    """Which of the others are the cycle, at any shift by whole periods."""
-    if others.shape[1:] != cycle.shape:
-        return np.zeros(len(others), bool)
-    return np.any([_near(np.roll(cycle, shift, 0), others) for shift in range(len(cycle))], 0)
+    def entries(self, drafts: Array, labels: np.ndarray) -> Iterator[_Entry]:
+        """The distinct orbits near the drafts. Run i ends on the draft `labels[i]`."""
+        orbits = self._close(drafts)
+        solved = np.flatnonzero(orbits.success)
+        if not solved.size:
+            return
+        cycles = self._by_period(orbits.states[solved])
 
+        def correct(between: Cycles) -> Cycles:
+            flat = between.reshape(len(between), *drafts.shape[1:]).astype(drafts.dtype)
+            # A batch of the same size needs no new compilation.
+            closed = self._close(np.resize(flat, drafts.shape))
+            return self._by_period(closed.states[: len(between)])
 
-def _near(cycle: np.ndarray, others: np.ndarray) -> Bool[np.ndarray, " others"]:
-    allowed = np.finfo(cycle.dtype).eps ** 0.45 * (abs(cycle).max(initial=0) + 1e-3)
-    return abs(others - cycle).max((1, 2)) <= allowed
+        tolerance = as_tolerance(None, None, drafts.dtype)
+        scales = np.asarray(_scales(self.network, self.inputs, orbits.states))
+        merger = Merger(cycles, tolerance, scales, self.radius, self._log_multipliers, correct)
+        for members, logs, error, least, degenerate, continuum in merger.distinct():
+            cycle = cycles[members[0]]
+            # Start where the first entry is least, so that the result does not depend on chance.
+            shifted = np.roll(np.arange(least), -cycle[:least, 0, 0].argmin())
+            steps = (self.period * shifted[:, None] + np.arange(self.period)).ravel()
+            runs = np.flatnonzero(np.isin(labels, solved[members]))
+            yield _Entry(
+                self._orbit(orbits, int(solved[members[0]]), steps, settled=runs.size > 0),
+                cycle[shifted],
+                error,
+                bool(is_stable(logs, len(self.inputs))) and not degenerate,
+                float(np.real(logs[0])) / len(self.inputs),
+                degenerate,
+                continuum,
+                runs,
+            )
+
+    def _by_period(self, states: Array | np.ndarray) -> Cycles:
+        return np.asarray(states).reshape(len(states), -1, self.period, states.shape[-1])
+
+    def _batch(self, **cycles: Array | np.ndarray) -> Batch:
+        given = {name: (cycle, 2) for name, cycle in cycles.items()}
+        return Batch.of(network=(self.network, None), inputs=(self.inputs, 2), **given)
+
+    def _close(self, drafts: Array | np.ndarray) -> FlatOrbit:
+        size, tolerance = state_size(self.network), as_tolerance(None, None, drafts.dtype)
+        job = OrbitJob(
+            size, len(self.inputs), tolerance, _SETTLING_PERIODS, 0, "cycle", accepts_singular=True
+        )
+        return jax.device_get(run(job, self._batch(hint=drafts)))
+
+    def _log_multipliers(self, cycles: Cycles) -> np.ndarray:
+        states = cycles.reshape(len(cycles), len(self.inputs), -1)
+        # Few sizes of batch mean few compilations.
+        padded = np.resize(states, (8 << (len(states) // 8).bit_length(), *states.shape[1:]))
+        job = MultiplierJob(states.shape[-1], len(self.inputs))
+        return np.asarray(run(job, self._batch(states=padded)))[: len(states)]
+
+    def _orbit(self, orbits: FlatOrbit, member: int, steps: np.ndarray, settled: bool) -> Orbit:
+        states, outputs = jax.tree.map(
+            lambda leaf: leaf[member, steps], (orbits.states, orbits.outputs)
+        )
+        orbit = Orbit(
+            states=self.network.unflatten_state(jnp.asarray(states)),
+            outputs=outputs,
+            residual=orbits.residual[member],
+            success=orbits.success[member],
+            result=Result(jnp.int8(Reason.success)),
+            settled=jnp.asarray(settled),
+            period=len(steps),
+        )
+        return jax.device_put(orbit)

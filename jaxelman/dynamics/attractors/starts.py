@@ -10,8 +10,10 @@ from ...models.base import AbstractNetwork
 from ..arguments import state_size
 from ..system import flat_step
 
+# A few short trial runs from well outside the range of tanh show how far the states reach.
 _PILOTS, _PILOT_STEPS, _PILOT_SCALE = 8, 64, 3.0
-_RUNAWAY = 1e4
+# A trial run that still grows by this factor in its second half is escaping, and shows nothing.
+_RUNAWAY = 4
 
 
 def random_starts(
@@ -19,21 +21,29 @@ def random_starts(
     inputs: Float[Array, "period r"],
     count: int,
     key: PRNGKeyArray,
-    radius: Float[Array, "#n"] | None = None,
+    radius: Float[Array, "..."] | None = None,
 ) -> Float[Array, "count n"]:
     """Flat states, uniform in a box around the origin that has room for the attractors."""
-    pilot_key, key = jax.random.split(key)
-    radius = _reach(network, inputs, pilot_key) if radius is None else radius
+    radius = default_radius(network, inputs, key) if radius is None else radius
+    key = jax.random.split(key)[1]
     return radius * jax.random.uniform(key, (count, state_size(network)), inputs.dtype, -1, 1)
 
 
-def _reach(network: AbstractNetwork, inputs: Array, key: PRNGKeyArray) -> Float[Array, " n"]:
+def default_radius(
+    network: AbstractNetwork, inputs: Array, key: PRNGKeyArray
+) -> Float[Array, " n"]:
     """Half as much again as a few runs from far away reach at the start of a period, or 1."""
-    periods = math.ceil(_PILOT_STEPS / len(inputs))
+    key = jax.random.split(key)[0]
+    periods = math.ceil(_PILOT_STEPS / 2 / len(inputs))
 
     def period(_: int, state: Array) -> Array:
         return jax.lax.scan(lambda s, u: (flat_step(network, s, u)[0], None), state, inputs)[0]
 
+    def run(states: Array) -> Array:
+        return jax.vmap(lambda state: jax.lax.fori_loop(0, periods, period, state))(states)
+
     pilots = _PILOT_SCALE * jax.random.normal(key, (_PILOTS, state_size(network)), inputs.dtype)
-    ends = abs(jax.vmap(lambda state: jax.lax.fori_loop(0, periods, period, state))(pilots))
-    return jnp.maximum(1.5 * jnp.where(ends < _RUNAWAY, ends, 0).max(0), 1)
+    halfway = run(pilots)
+    halfway, ends = abs(halfway), abs(run(halfway))
+    is_bounded = (ends <= _RUNAWAY * halfway.max(1, keepdims=True)) & jnp.isfinite(ends)
+    return jnp.maximum(1.5 * jnp.where(is_bounded, ends, 0).max(0), 1)

@@ -2,6 +2,8 @@
 
 Steps are multiplied together only while their product stays small. Orthogonal elimination joins
 these spans, so the solution takes O(N n³) and stays accurate however unstable the cycle is.
+The elimination is the structured QR method of Wright (1992) for boundary value problems, which
+takes every step as a span of its own.
 """
 
 import math
@@ -12,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ...batching.linalg import diagonal, flip_last_row, identity, matvec, peak, solve, triangularize
-from ..system import Cycle, Lanes, Matrix, State, System
+from ..system import Cycle, Lanes, Matrix, PeriodicSystem, State
 
 _MAX_KEPT_BYTES = 2**28  # beyond this, eliminate twice instead of keeping every step's rows
 _LOST_DIGITS = 1 / 6  # the share of the precision that a span's product may cost
@@ -33,7 +35,9 @@ class _Pivots(NamedTuple):
     ends_span: Bool[Array, "*steps"]
 
 
-def solve_cyclic(system: System, cycle: Cycle, forcing: Cycle, scale: State) -> tuple[Cycle, Lanes]:
+def solve_cyclic(
+    system: PeriodicSystem, cycle: Cycle, forcing: Cycle, scale: State
+) -> tuple[Cycle, Lanes]:
     """Solve the system that is linearised along `cycle`.
 
     `scale` holds the typical size of each entry of the state. Also return the sign of

@@ -1,11 +1,14 @@
 """Derivatives of orbits, by the implicit function theorem.
 
-The derivative of an orbit is the periodic response of the network linearised along it, so the
-methods that found the orbit find that too. Nothing of their iterations is kept.
+A change of the weights or inputs moves the orbit by the periodic solution of
+`v[k + 1] = J[k] v[k] + b[k]`, where `b` is the change of each step. That is the periodic response
+of the linearised network, so the methods that found the orbit find it too. A gradient solves the
+transposed system backwards in time: the adjoint method. Nothing of the iterations is kept.
 """
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,31 +18,40 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
-from ...batching.jobs import AbstractJob, Cost, Work, run
-from ...batching.tiles import own_bytes, update_in_tiles
+from ...batching.jobs import FINISHED, AbstractJob, Cost, Work, run
+from ...batching.plan import cost_of_steps, plan_tiles
+from ...batching.programs import bounded_jit
+from ...batching.tiles import update_in_tiles
+from ...core.contexts import standard_modes
 from ...core.results import Reason, fill_failures
 from ...models.base import AbstractNetwork
-from ..system import Cycle, Mask, System, Tolerance, flat_step, tile_lanes
-from .jobs import Found, OrbitJob, Progress, take_turn
-from .newton import close_cycle
-from .settle import first_budget
+from ..system import Cycle, Mask, PeriodicSystem, flat_step
+from ..tolerance import Tolerance
+from .jobs import FlatOrbit, OrbitJob
+from .newton import NewtonIterate, close_cycle
+from .settle import Schedule, Settling, shooting_cost, take_turn
 
 Cycles = Float[Array, "*batch period n"]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def differentiable_orbits(job: OrbitJob, batch: Batch) -> Found:
+def differentiable_orbits(job: OrbitJob, batch: Batch) -> FlatOrbit:
     return run(job, batch)
 
 
 @functools.partial(differentiable_orbits.defjvp, symbolic_zeros=True)
-def _orbit_jvp(job: OrbitJob, primals: tuple[Batch], tangents: tuple[Batch]) -> tuple[Found, Found]:
+@standard_modes
+def _orbit_jvp(
+    job: OrbitJob, primals: tuple[Batch], tangents: tuple[Batch]
+) -> tuple[FlatOrbit, FlatOrbit]:
     (batch,) = primals
     found = differentiable_orbits(job, batch)
     moved = {i: t for i, t in enumerate(tangents[0].arrays) if not isinstance(t, SymbolicZero)}
     states, outputs = _orbit_tangents(job.tolerance, batch, moved, found.states, found.success)
     unmoved: Any = np.zeros(found.code.shape, jax.dtypes.float0)
-    return found, Found(states, outputs, jnp.zeros_like(found.residual), unmoved, unmoved, unmoved)
+    return found, FlatOrbit(
+        states, outputs, jnp.zeros_like(found.residual), unmoved, unmoved, unmoved
+    )
 
 
 def shielded(tree: PyTree, success: Bool[Array, ""]) -> PyTree:
@@ -53,7 +65,7 @@ def shielded(tree: PyTree, success: Bool[Array, ""]) -> PyTree:
     return jax.tree.map(shield, tree)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@bounded_jit(static=1)
 def _orbit_tangents(
     tolerance: Tolerance, batch: Batch, moved: dict[int, Array], states: Cycles, success: Array
 ) -> tuple[Cycles, PyTree]:
@@ -102,43 +114,46 @@ class _ResponseJob(AbstractJob):
     adjoint: bool
 
     def cost(self, batch: Batch) -> Cost:
-        size = own_bytes(batch) + 8 * self.size * self.period
-        return Cost(size, 8 * size)
-
-    def begin(self, batch: Batch) -> Work:
-        def unstarted(forcing: Array, success: Array, **_: PyTree) -> Progress:
-            zeros, unknown = jnp.zeros_like(forcing), jnp.full((), jnp.nan, forcing.dtype)
-            silent = ~success | jnp.all(forcing == 0)
-            return Progress(zeros, None, zeros[0], unknown, jnp.int32(0), silent)
-
-        progress, lanes = batch.map(unstarted), tile_lanes(batch, self.size, self.period)
-        progress = update_in_tiles(self._settle, batch, progress, lanes, ~progress.found)
-        return Work(progress.states, (~progress.found).astype(int))
+        return cost_of_steps(batch, self.size, self.period, 4 * self.period + 64)
 
     @property
-    def stages(self) -> tuple:
-        return (self.finish,)
+    def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
+        return (self._whole_cycles,)
 
-    def finish(self, batch: Batch, work: Work) -> Work:
-        lanes = tile_lanes(batch, self.size, self.period, matrices=3)
-        answer = update_in_tiles(self._close, batch, work.answer, lanes, work.waits_for(1))
-        return Work(answer, jnp.zeros(batch.shape, int))
+    def begin(self, batch: Batch) -> Work:
+        def unstarted(forcing: Array, success: Array, **_: PyTree) -> tuple[Settling, Array]:
+            zeros = jnp.zeros_like(forcing)
+            return Settling.at(zeros[0], found=~success | jnp.all(forcing == 0)), zeros
+
+        plan = plan_tiles(batch, self.size, self.period)
+        # Shooting solves a stable linear system at once, so there is no point in a long run.
+        total = 3 * shooting_cost(self.size, self.period)
+        settle = functools.partial(self._settle, Schedule.of(plan, self.size, self.period, total))
+        record = batch.map(unstarted)
+        runs, responses = update_in_tiles(settle, batch, record, plan.lanes, record[0].going)
+        return Work(responses, jnp.where(runs.found, FINISHED, 1).astype(jnp.int8))
+
+    def _whole_cycles(self, batch: Batch, work: Work) -> Work:
+        lanes = plan_tiles(batch, self.size, self.period, matrices=3).lanes
+        responses = update_in_tiles(self._close, batch, work.answer, lanes, work.waits_for(1))
+        return Work(responses, jnp.full(batch.shape, FINISHED, jnp.int8))
 
     def _system(
         self, network: AbstractNetwork, inputs: Array, states: Cycle, forcing: Cycle, success: Mask
-    ) -> System:
-        return System.of(network, inputs, self.adjoint).linearised(states, forcing, self.adjoint)
+    ) -> PeriodicSystem:
+        system = PeriodicSystem.of(network, inputs, self.adjoint)
+        return system.linearised(states, forcing, self.adjoint)
 
     def _in_order(self, response: Cycle) -> Cycle:
         return response[::-1] if self.adjoint else response
 
-    def _settle(self, progress: Progress, **tile: PyTree) -> tuple[Progress, Mask]:
-        # Shooting solves a stable linear system at once, so there is no point in a long run.
-        limit = 2 * first_budget(self.size, self.period)
-        progress, _, again = take_turn(self._system(**tile), progress, self.tolerance, limit)
-        return progress._replace(states=self._in_order(progress.states)), again
+    def _settle(
+        self, schedule: Schedule, record: tuple[Settling, Cycle], **tile: PyTree
+    ) -> tuple[tuple[Settling, Cycle], Mask]:
+        runs, response, _ = take_turn(self._system(**tile), record[0], self.tolerance, schedule)
+        return (runs, self._in_order(response)), runs.going
 
     def _close(self, response: Cycle, **tile: PyTree) -> tuple[Cycle, bool]:
-        closed = close_cycle(self._system(**tile), jnp.zeros_like(response), self.tolerance)
-        response = jnp.where(closed.code == Reason.success, closed.states, jnp.nan)
-        return self._in_order(response), False
+        start = NewtonIterate.at(jnp.zeros_like(response))
+        end = close_cycle(self._system(**tile), start, self.tolerance)
+        return self._in_order(jnp.where(end.code == Reason.success, end.cycle, jnp.nan)), False

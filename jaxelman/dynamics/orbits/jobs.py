@@ -1,8 +1,13 @@
-"""The order in which the methods are tried on a batch: settling first, then whole cycles."""
+"""The order in which the methods are tried on a batch.
+
+Every run first gets a few turns at settling (`settle.py`). The slow ones go on in narrower tiles.
+Those that do not settle get Newton's method on the whole cycle (`newton.py`), from several drafts.
+"""
 
 import dataclasses
 import functools
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,22 +16,41 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ...batching.batches import Batch
-from ...batching.jobs import AbstractJob, Cost, Work
+from ...batching.jobs import FINISHED, AbstractJob, Cost, Work
 from ...batching.linalg import contracts, peak
-from ...batching.tiles import on_cpu, own_bytes, update_in_tiles
+from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
+from ...batching.tiles import update_in_tiles, where_lanes
 from ...core.results import Reason
 from ...models.base import AbstractNetwork, flatten_state
-from ..system import Cycle, Mask, State, System, Tolerance, flat_step, linear_loops, tile_lanes
-from .newton import Closed, close_cycle, draft_cycle, tame
-from .settle import Turn, first_budget, settle
+from ..system import Cycle, Mask, PeriodicSystem, State, flat_step, linear_loops
+from ..tolerance import Tolerance
+from .newton import (
+    MAX_DAMPED_STEPS,
+    MAX_GLOBAL_STEPS,
+    NewtonIterate,
+    close_cycle,
+    draft_cycle,
+    zero_overflows,
+)
+from .settle import Schedule, Settling, take_turn
 
-_WIDE_STEPS, _NARROW_LANES = 256, 40
+_LONG_RUNS, _WHOLE_CYCLES = 1, 2
+# A typical network settles in about this many steps, and nearly all within the second number.
+_TYPICAL_STEPS, FIRST_STEPS = 32, 256
+FIRST_PERIODS = 8
+# The tile for long runs. It pays only if it is several times narrower than the first one.
+_NARROW_LANES, _NARROWER = 40, 3
+# A Newton step costs about this many plain steps, for each state and step of the cycle.
+_NEWTON_COST = 4
+# A guessed state says nothing of the rest of its cycle. The run from it suits a stable orbit, and
+# standing still suits an unstable one, so try both and something between.
+_GUESS_PULLS = (0.0, 1.0, 0.5)
 
 
-class Found(NamedTuple):
-    """Each member's orbit, with a flat state."""
+class FlatOrbit(NamedTuple):
+    """Each member's orbit, with a flat state. In a tile, lanes take the place of the batch axes."""
 
-    states: Float[Array, "*batch period n"]
+    states: Float[Array, "..."]
     outputs: PyTree
     residual: Float[Array, "*batch"]
     code: Int[Array, "*batch"]
@@ -34,21 +58,21 @@ class Found(NamedTuple):
     settled: Bool[Array, "*batch"]
 
 
-class Progress(NamedTuple):
-    """A member's run, between its turns in a tile."""
+class _Attempts(NamedTuple):
+    """Where a member is among its attempts at Newton's method."""
 
-    states: PyTree
-    outputs: PyTree
-    state: State
-    gap: Array
-    periods: Array
-    found: Array
+    count: Array
+    going: Array
+    # An attempt that is too long for a slice is resumed from here, after `steps` steps.
+    paused: NewtonIterate | None
+    steps: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class OrbitJob(AbstractJob):
     """Find the orbits of a batch of `network`, `inputs` and, unless it starts at rest, `hint`."""
 
+    name: ClassVar[str] = "periodic_orbit"
     stragglers: ClassVar[int] = 4
 
     size: int
@@ -57,170 +81,247 @@ class OrbitJob(AbstractJob):
     max_periods: int
     restarts: int
     hint: Literal["rest", "start", "guess", "cycle"]
+    settled_only: bool = False
+    accepts_singular: bool = False  # a closed cycle is a success even if it is not isolated
+    sliced: bool = True
 
     @property
     def follows_run(self) -> bool:
         """Whether the orbit wanted is the one that a run reaches, not the one near the hint."""
         return self.hint in ("rest", "start")
 
-    def cost(self, batch: Batch) -> Cost:
-        size = own_bytes(batch) + 16 * self.size * self.period
-        return Cost(size, 8 * size)
+    def as_one_program(self) -> Self:
+        return dataclasses.replace(self, sliced=False)
 
-    def begin(self, batch: Batch) -> Work:
-        wide, narrow = self._lanes(batch)
-        limit = self.max_periods
-        if narrow < wide:
-            limit = min(limit, max(_WIDE_STEPS // self.period, 8))
-        work = functools.partial(self._settle, limit)
-        progress = update_in_tiles(work, batch, batch.map(self._unstarted), wide)
-        notes = progress._replace(states=None, outputs=None)
-        return Work(_answer(progress), (~progress.found).astype(int), notes)
+    def cost(self, batch: Batch) -> Cost:
+        return cost_of_steps(batch, self.size, 2 * self.period, 2 * self.period + _TYPICAL_STEPS)
 
     @property
-    def stages(self) -> tuple:
-        return (self.finish,)
+    def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
+        return self._long_runs, self._give_up if self.settled_only else self._whole_cycles
 
-    def finish(self, batch: Batch, given: Work) -> Work:
-        answer, pending, notes = given.answer, given.waits_for(1), given.notes
-        wide, narrow = self._lanes(batch)
-        if narrow < wide and self.follows_run:
-            work = functools.partial(self._settle, self.max_periods)
-            notes = notes._replace(states=answer.states, outputs=answer.outputs)
-            notes = update_in_tiles(work, batch, notes, narrow, pending)
-            answer, pending = _answer(notes), ~notes.found
-        lanes = tile_lanes(batch, self.size, self.period, matrices=3)
-        record = answer, notes.state, notes.gap, jnp.zeros_like(notes.periods)
-        answer = update_in_tiles(self._close, batch, record, lanes, pending)[0]
-        return Work(answer, jnp.zeros(batch.shape, int), given.notes)
+    def begin(self, batch: Batch) -> Work:
+        plan, limit = plan_tiles(batch, self.size, self.period), self._first_periods(batch)
+        work = functools.partial(self._settle, self._schedule(plan), limit)
+        run, states, outputs = update_in_tiles(work, batch, batch.map(self._unstarted), plan.lanes)
+        zeros = jnp.zeros(batch.shape, jnp.int32)
+        attempts = _Attempts(zeros, ~run.found, self._unstarted_attempt(batch), zeros)
+        return _after_settling(run, states, outputs, attempts)
 
-    def _lanes(self, batch: Batch) -> tuple[int, int]:
-        """The tiles for the first turns, and for long runs, which few members may need."""
-        wide = tile_lanes(batch, self.size, self.period)
-        return wide, _NARROW_LANES if on_cpu() and wide > 3 * _NARROW_LANES else wide
+    def _first_periods(self, batch: Batch) -> int:
+        """How long `begin` follows a run. If it can finish them all, less must be compiled."""
+        plan = plan_tiles(batch, self.size, self.period)
+        in_slice = plan.per_slice(self.period * -(-batch.size // plan.lanes) or 1)
+        if self._narrow(plan) == plan and not (self.sliced and in_slice < self.max_periods):
+            return self.max_periods
+        enough = max(FIRST_STEPS // self.period, FIRST_PERIODS)
+        return min(self.max_periods, enough, plan.per_slice(self.period))
 
-    def _unstarted(self, network: AbstractNetwork, inputs: Array, hint: Array | None = None):
+    def _narrow(self, plan: TilePlan) -> TilePlan:
+        return plan.narrowed(_NARROW_LANES) if plan.lanes > _NARROWER * _NARROW_LANES else plan
+
+    def _schedule(self, plan: TilePlan) -> Schedule:
+        schedule = Schedule.of(plan, self.size, self.period, self.max_periods)
+        if schedule.before_shooting is None:
+            return schedule
+        # Shooting is the last chance of a slow run, even if it costs more than the whole run.
+        return schedule._replace(before_shooting=min(schedule.before_shooting, self.max_periods))
+
+    def _unstarted(
+        self, network: AbstractNetwork, inputs: Array, hint: Array | None = None
+    ) -> tuple[Settling, Array, PyTree]:
         state = flatten_state(network.rest_state).astype(inputs.dtype) if hint is None else hint
         state = state[0] if self.hint == "cycle" else state
         cycle = state, jax.eval_shape(lambda: flat_step(network, state, inputs[0])[1])
         states, outputs = jax.tree.map(
             lambda like: jnp.zeros((self.period, *like.shape), like.dtype), cycle
         )
-        unknown = jnp.full((), jnp.nan, inputs.dtype)
-        return Progress(states, outputs, state, unknown, jnp.int32(0), jnp.bool(False))
+        return Settling.at(state), states, outputs
+
+    def _long_runs(self, batch: Batch, work: Work) -> Work:
+        if self._first_periods(batch) == self.max_periods or not self.follows_run:
+            return work  # no member waits for this stage
+        plan = self._narrow(plan_tiles(batch, self.size, self.period))
+        (run, attempts), schedule = work.notes, self._schedule(plan)
+        settle = functools.partial(self._settle, schedule, self.max_periods)
+        turns = plan.per_slice(self.period * min(schedule.turn, self.max_periods))
+        record = run, work.answer.states, work.answer.outputs
+        record = update_in_tiles(settle, batch, record, plan.lanes, run.going, turns)
+        return _after_settling(*record, attempts._replace(going=~record[0].found))
 
     def _settle(
         self,
+        schedule: Schedule,
         limit: int,
-        progress: Progress,
+        record: tuple[Settling, Cycle, PyTree],
         network: AbstractNetwork,
         inputs: Array,
         hint: Array | None = None,
-    ) -> tuple[Progress, Mask]:
-        system = System.of(network, inputs)
-        progress, turn, again = take_turn(system, progress, self.tolerance, limit)
-        found = progress.found & _finite(jax.tree.map(lambda y: y[-1], turn.outputs))
+    ) -> tuple[tuple[Settling, Cycle, PyTree], Mask]:
+        system = PeriodicSystem.of(network, inputs)
+        schedule = schedule._replace(turn=min(schedule.turn, limit))
+        run, states, outputs = take_turn(system, record[0], self.tolerance, schedule)
+        found = run.found & _finite(jax.tree.map(lambda y: y[-1], outputs))
         if (loops := linear_loops(network)) is not None:
-            # An input that misses a resonance settles all the same, so only Newton can see A11.
+            # An input that misses a resonance settles all the same, so only Newton's method can
+            # see that the orbit is not isolated.
             found &= contracts(loops)
-        if hint is not None and not self.follows_run:
-            drafted = self._draft(system, progress.state, hint, jnp.zeros_like(progress.periods))
-            found &= _is_beside(system, turn.states, drafted, self.tolerance)
-            again = jnp.zeros_like(again)
-        return progress._replace(found=found), again
+        if not self.follows_run:
+            drafted = self._draft(system, run.state, hint, jnp.zeros_like(run.periods))
+            found &= _is_beside(system, states, drafted, run.emphasis, self.tolerance)
+            run = run._replace(going=jnp.zeros_like(run.going))
+        return (run._replace(found=found), states, outputs), run.going & (run.periods < limit)
 
-    def _draft(self, system: System, state: State, hint: Array | None, attempt: Array) -> Cycle:
+    def _give_up(self, batch: Batch, work: Work) -> Work:
+        """Say why each run did not settle."""
+
+        def explain(orbit: FlatOrbit, **tile: PyTree) -> tuple[FlatOrbit, bool]:
+            causes = [~_finite(tile), ~_finite((orbit.residual, orbit.outputs))]
+            code = jnp.select(causes, [Reason.invalid, Reason.diverged], Reason.not_converged)
+            states, outputs = _blank((orbit.states, orbit.outputs), orbit.success)
+            return orbit._replace(states=states, outputs=outputs, code=code.astype(jnp.int8)), False
+
+        lanes = plan_tiles(batch, self.size, self.period).lanes
+        answer = update_in_tiles(explain, batch, work.answer, lanes, ~work.answer.success)
+        return Work(answer, jnp.full(batch.shape, FINISHED, jnp.int8), work.notes)
+
+    def _newton_plan(self, batch: Batch) -> tuple[TilePlan, int, int]:
+        """The tiles, the most steps of an attempt, and the Newton steps that fit in a slice."""
+        plan = plan_tiles(batch, self.size, self.period, matrices=3)
+        most = MAX_GLOBAL_STEPS if self.follows_run else MAX_DAMPED_STEPS
+        in_slice = plan.per_slice(_NEWTON_COST * self.size * (self.period + 1))
+        return plan, most, in_slice if self.sliced else max(in_slice, most)
+
+    def _unstarted_attempt(self, batch: Batch) -> NewtonIterate | None:
+        _, most, in_slice = self._newton_plan(batch)
+        if in_slice >= most or self.settled_only:
+            return None
+        cycles = jnp.zeros((self.period, self.size, batch.size), batch.unpack()["inputs"].dtype)
+        return jax.tree.map(
+            lambda tile: jnp.moveaxis(tile, -1, 0).reshape(batch.shape + tile.shape[:-1]),
+            NewtonIterate.at(cycles),
+        )
+
+    def _whole_cycles(self, batch: Batch, work: Work) -> Work:
+        plan, most, in_slice = self._newton_plan(batch)
+        run, attempts = work.notes
+        attempt = functools.partial(self._attempt, min(most, in_slice), most)
+        turns = max(in_slice // most, 1) if self.sliced else 2**30
+        record = work.answer, run, attempts
+        answer, run, attempts = update_in_tiles(
+            attempt, batch, record, plan.lanes, attempts.going, turns
+        )
+        stage = jnp.where(attempts.going, _WHOLE_CYCLES, FINISHED).astype(jnp.int8)
+        return Work(answer, stage, (run, attempts))
+
+    def _attempt(
+        self,
+        steps: int,
+        most_steps: int,
+        record: tuple[FlatOrbit, Settling, _Attempts],
+        network: AbstractNetwork,
+        inputs: Array,
+        hint: Array | None = None,
+    ) -> tuple[tuple[FlatOrbit, Settling, _Attempts], Mask]:
+        """Take `steps` steps of each lane's present attempt, and judge those that end."""
+        best, run, attempts = record
+        system = PeriodicSystem.of(network, inputs)
+        drafted = self._draft(system, run.state, hint, attempts.count)
+        start = NewtonIterate.at(drafted)
+        if attempts.paused is not None:
+            start = where_lanes(attempts.steps > 0, attempts.paused, start)
+        end = close_cycle(system, start, self.tolerance, steps, globalised=self.follows_run)
+        taken = attempts.steps + steps
+        pauses = (end.code == Reason.not_converged) & (taken < most_steps)
+
+        valid = _finite((network, inputs, hint))
+        # The run itself had stopped moving, and only waited for this test.
+        stopped = (attempts.count == 0) & (run.gap <= self.tolerance.at(peak(drafted)))
+        stopped &= jnp.isfinite(peak(run.state)) & self.follows_run
+        new = self._judge(system, end, valid, escaped=~jnp.isfinite(run.gap), settled=stopped)
+        if hint is not None and self.hint == "guess":
+            distance, least = (
+                peak((orbit.states[0] - hint) * run.emphasis) for orbit in (new, best)
+            )
+            better = ~best.success | (distance < least)
+            is_exact = distance <= self.tolerance.at(peak(hint))
+            again = (attempts.count + 1 < len(_GUESS_PULLS)) & ~is_exact
+        else:
+            better = True
+            again = ~new.success & ~stopped & (attempts.count < self.restarts) & self.follows_run
+        attempts = _Attempts(
+            count=attempts.count + ~pauses,
+            going=pauses | (again & valid),
+            paused=None if attempts.paused is None else end,
+            steps=jnp.where(pauses, taken, 0),
+        )
+        return (where_lanes(better & ~pauses, new, best), run, attempts), attempts.going
+
+    def _draft(
+        self, system: PeriodicSystem, state: State, hint: Array | None, attempt: Array
+    ) -> Cycle:
         """The cycle from which each lane's Newton iteration starts."""
         if hint is not None and self.hint == "cycle":
             return jnp.broadcast_to(hint, (self.period, *state.shape))
         if hint is not None and self.hint == "guess":
             pull = jnp.array(_GUESS_PULLS, state.dtype)[attempt]
             return draft_cycle(system, jnp.broadcast_to(hint, state.shape), pull)
-        # The same draws for every member, so that none depends on its batch.
+        factors, pulls = (jnp.asarray(draws, state.dtype) for draws in self._restart_draws())
+        return draft_cycle(system, zero_overflows(state) * factors[:, attempt], pulls[attempt])
+
+    def _restart_draws(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each attempt, factors on the run's last state and a pull. All members share them."""
         draws = np.random.default_rng(0).uniform(size=(self.size + 1, self.restarts + 1))
-        draws[:-1] = 2 * draws[:-1] - 1
-        draws[:-1, :2], draws[-1, :2] = (1, 0)[: self.restarts + 1], (0, 0.5)[: self.restarts + 1]
-        chosen = jnp.asarray(draws, state.dtype)[:, attempt]
-        return draft_cycle(system, tame(state) * chosen[:-1], chosen[-1])
+        factors, pulls = 2 * draws[:-1] - 1, draws[-1]
+        factors[:, :1], pulls[:1] = 1, 0  # first the run itself
+        factors[:, 1:2], pulls[1:2] = 0, 0.5  # then a run that is held near the origin
+        return factors, pulls
 
-    def _close(
-        self, record: tuple, network: AbstractNetwork, inputs: Array, hint: Array | None = None
-    ) -> tuple[tuple, Mask]:
-        best, state, gap, attempt = record
-        system = System.of(network, inputs)
-        drafted = self._draft(system, state, hint, attempt)
-        closed = close_cycle(system, drafted, self.tolerance, roam=self.follows_run)
-        valid = _finite((network, inputs, hint))
-        # The run itself had stopped moving, and only waited for this test.
-        stopped = (attempt == 0) & (gap <= self.tolerance.at(peak(drafted))) & self.follows_run
-        stopped &= jnp.isfinite(peak(state))
-        new = _judge(closed, valid, escaped=~jnp.isfinite(gap), settled=stopped)
-        if hint is not None and self.hint == "guess":
-            distance, least = (peak(found.states[0] - hint) for found in (new, best))
-            better = ~best.success | (distance < least)
-            again = (attempt + 1 < len(_GUESS_PULLS)) & ~(distance <= self.tolerance.at(peak(hint)))
-        else:
-            better = True
-            again = ~new.success & ~stopped & (attempt < self.restarts) & self.follows_run
-        best = jax.tree.map(lambda new, old: jnp.where(better, new, old), new, best)
-        return (best, state, gap, attempt + 1), again & valid
+    def _judge(
+        self, system: PeriodicSystem, end: NewtonIterate, valid: Mask, escaped: Mask, settled: Mask
+    ) -> FlatOrbit:
+        outputs = system.step_all(end.cycle)[1]
+        singular = end.code == Reason.singular
+        solved = (end.code == Reason.success) | (singular & end.closed & self.accepts_singular)
+        success = solved & valid & _finite(outputs)
+        code = jnp.select(
+            [~valid, success, singular, escaped | solved],
+            [Reason.invalid, Reason.success, Reason.singular, Reason.diverged],
+            Reason.not_converged,
+        )
+        states, outputs = _blank((end.cycle, outputs), success)
+        return FlatOrbit(
+            states, outputs, end.residual, code.astype(jnp.int8), success, settled & success
+        )
 
 
-# A guessed state says nothing of the rest of its cycle. The run from it suits a stable orbit, and
-# standing still suits an unstable one, so try both and something between.
-_GUESS_PULLS = (0.0, 1.0, 0.5)
+def _after_settling(run: Settling, states: Array, outputs: PyTree, attempts: _Attempts) -> Work:
+    code = jnp.where(run.found, Reason.success, Reason.not_converged).astype(jnp.int8)
+    stage = jnp.select([run.found, run.going], [FINISHED, _LONG_RUNS], _WHOLE_CYCLES)
+    answer = FlatOrbit(states, outputs, run.residual, code, run.found, run.found)
+    return Work(answer, stage.astype(jnp.int8), (run, attempts))
 
 
-def take_turn(
-    system: System, progress: Progress, tolerance: Tolerance, max_periods: int
-) -> tuple[Progress, Turn, Mask]:
-    """Give a tile's runs one turn at settling, and say which need another."""
-    spent = progress.periods.min()
-    # Turns double in length. A multiple of 12 periods shows up the common subharmonics.
-    budget = jnp.maximum(first_budget(len(progress.state), system.period), (spent + 11) // 12 * 12)
-    turn = settle(system, progress.state, progress.gap, jnp.minimum(budget, max_periods), tolerance)
-    state, gap, found, periods = turn.run
-    periods = progress.periods + periods
-    returned = peak(turn.states[0] - progress.state) <= tolerance.at(peak(state))
-    alive = jnp.isfinite(state).any(0)
-    again = ~found & ~returned & alive & (periods < max_periods) & (gap != 0)
-    return Progress(turn.states, turn.outputs, state, gap, periods, found), turn, again
+def _is_beside(
+    system: PeriodicSystem, orbit: Cycle, drafted: Cycle, emphasis: State, tolerance: Tolerance
+) -> Mask:
+    """Whether a Newton step from the draft would land near this orbit, and not near another.
 
-
-def _answer(progress: Progress) -> Found:
-    states, outputs, _, gap, _, found = progress
-    code = jnp.where(found, Reason.success, Reason.not_converged).astype(jnp.int8)
-    return Found(states, outputs, gap, code, found, found)
-
-
-def _is_beside(system: System, orbit: Cycle, drafted: Cycle, tolerance: Tolerance) -> Mask:
-    """Whether a Newton step from the draft would land near this orbit, and not near another."""
+    It would if the step map is nearly linear between them, as in Kantorovich's theorem.
+    """
     following = system.step_all(drafted)[0]
     at_orbit, change = jax.jvp(
         lambda cycle: system.step_all(cycle)[0], (orbit,), (drafted - orbit,)
     )
-    curvature = abs(following - at_orbit - change).sum((0, 1))
-    defect = abs(following - jnp.roll(drafted, -1, 0)).sum((0, 1))
-    return (4 * curvature <= defect) | (peak(drafted - orbit) <= 8 * tolerance.at(peak(orbit)))
-
-
-def _judge(closed: Closed, valid: Mask, escaped: Mask, settled: Mask) -> Found:
-    solved = closed.code == Reason.success
-    success = solved & valid & _finite(closed.outputs)
-    code = jnp.select(
-        [~valid, success, closed.code == Reason.singular, escaped | solved],
-        [Reason.invalid, Reason.success, Reason.singular, Reason.diverged],
-        Reason.not_converged,
-    )
-    states, outputs = _blank((closed.states, closed.outputs), success)
-    return Found(
-        states, outputs, closed.residual, code.astype(jnp.int8), success, settled & success
-    )
+    curvature = abs((following - at_orbit - change) * emphasis).sum((0, 1))
+    defect = abs((following - jnp.roll(drafted, -1, 0)) * emphasis).sum((0, 1))
+    is_same = peak((drafted - orbit) * emphasis) <= 8 * tolerance.at(peak(orbit))
+    return (4 * curvature <= defect) | is_same
 
 
 def _finite(tile: PyTree) -> Mask:
     floats = (leaf for leaf in jax.tree.leaves(tile) if eqx.is_inexact_array(leaf) and leaf.size)
-    return jnp.isfinite(sum(map(peak, floats), jnp.zeros(())))
+    return jnp.isfinite(sum(map(peak, floats), jnp.zeros(1)))
 
 
 def _blank(tile: PyTree, keep: Mask) -> PyTree:

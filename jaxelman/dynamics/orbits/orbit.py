@@ -22,6 +22,13 @@ class Orbit(eqx.Module):
         result: Why a member failed.
         settled: Whether a run from the start was seen to converge to this orbit.
         period: The number of steps in the cycle.
+
+    Example:
+        ```python
+        neurons = je.Elman.from_weights([[[0.5]], [[-2.0]]], [[1.0]])
+        orbits = je.periodic_orbit(neurons, [[0.1]])
+        assert orbits.success.all() and orbits[0].settled and not orbits[1].settled
+        ```
     """
 
     states: PyTree[Float[Array, "*batch period n"]]
@@ -43,5 +50,12 @@ class Orbit(eqx.Module):
         residual = f", residual {worst:.1e}" if self.success.any() else ""
         return (
             f"Orbit(period {self.period}, states {shapes[0]}, outputs {shapes[1]}{residual}, "
-            f"{self.result})"
+            f"{self.result}{self._unsettled_note()})"
         )
+
+    def _unsettled_note(self) -> str:
+        count = int(np.sum(self.success & ~self.settled))
+        if not count:
+            return ""
+        which = f"{count} of them, which" if self.success.ndim else "this orbit, which"
+        return f", but no run was seen to settle on {which} may be unstable"

@@ -1,27 +1,29 @@
 """`periodic_orbit`: its arguments, defaults and result."""
 
-from jaxtyping import ArrayLike, Float, PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import run
 from ...core.checks import as_count, float_dtype
-from ...core.contexts import is_transformed
+from ...core.contexts import is_transformed, standard_modes
 from ...core.fields import construct
 from ...core.results import Result, fill_failures, warn_of_failures
-from ...models.base import AbstractNetwork
 from ...models.traced import trace_network
-from ..arguments import as_network, as_tolerance, state_size
+from ..arguments import NetworkLike, as_network, as_tolerance, state_size
 from .implicit import differentiable_orbits
 from .jobs import OrbitJob
 from .orbit import Orbit
 
+# Long enough for time constants of 300 steps. Shooting catches most slower runs.
 _RUN_STEPS, _MIN_RUN_PERIODS = 8192, 64
+# Restarts are cheap in a small network, and seldom help in a large one.
 _RESTARTS, _RESTART_WORK = 8, 200_000
 
 
+@standard_modes
 def periodic_orbit(
-    network: AbstractNetwork,
-    inputs: Float[ArrayLike, "*batch period r"] | list,
+    network: NetworkLike,
+    inputs: ArrayLike | list,
     guess: PyTree | None = None,
     cycle: PyTree | None = None,
     *,
@@ -30,7 +32,9 @@ def periodic_orbit(
     atol: float | None = None,
     max_periods: int | None = None,
     restarts: int | None = None,
+    settled_only: bool = False,
     fill: ArrayLike | None = None,
+    progress: bool | None = None,
 ) -> Orbit:
     """Find states with `step(states[k], inputs[k]) = states[k + 1]` all around a cycle.
 
@@ -39,23 +43,38 @@ def periodic_orbit(
 
     Args:
         network: Any network. Its batch axes broadcast with those of the other arguments.
-        inputs: One period of the input.
+        inputs: One period of the input, (..., N, r).
         guess: A state near `states[0]` of the orbit that you want, stable or not.
         cycle: A guess for all of `states`, which is safer for a long unstable orbit.
         start: A state to run from in place of rest. It makes a good warm start.
-        rtol: The residual may be `atol + rtol * abs(states).max()`. The default is 1e-12, or 2e-6
-            in float32.
-        atol: The default is 1e-15, or 1e-10 in float32.
+        rtol: Each entry of the state closes to `atol + rtol * scale`, on a scale of its own. The
+            default is 1e-12, or 2e-6 in float32.
+        atol: The default is 1e-24, or 1e-12 in float32.
         max_periods: How long a run is followed. The default is 8192 steps or 64 periods,
             whichever is longer.
         restarts: How many more starts Newton's method gets where the run does not settle. The
             default is `200_000 // (period * n**3)`, but at most 8.
+        settled_only: Give up where the run does not settle. In a large network the search for an
+            unstable orbit takes far longer than everything else.
         fill: What a failed member holds in place of NaN. Use 0.0 in a loss.
+        progress: By default a long call shows a bar on a terminal or in a notebook.
+
+    Returns:
+        An `Orbit`, whose arrays start with the batch axes.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]], activation="identity")
+        orbit = je.periodic_orbit(neuron, [[1.0]])  # s' = 0.5 s + 1
+        assert orbit.success and np.allclose(orbit.states, 2)
+        ```
     """
     hints = {"guess": guess, "cycle": cycle, "start": start}
     hints = {name: hint for name, hint in hints.items() if hint is not None}
     if len(hints) > 1:
         raise ValueError(f"{' and '.join(hints)} were given, but at most one was expected")
+    if settled_only and hints.keys() - {"start"}:
+        raise ValueError(f"settled_only follows a run, so it takes start, not {next(iter(hints))}")
     network = as_network(network)
     dtype = float_dtype(network, inputs, hints)
     # Binding a module's method, or calling its class, costs as much as solving a small network.
@@ -70,7 +89,9 @@ def periodic_orbit(
         max_periods = max(_RUN_STEPS // period, _MIN_RUN_PERIODS)
     size = state_size(network)
     if restarts is None:
-        restarts = min(_RESTARTS, _RESTART_WORK // (period * size**3))
+        restarts = min(  # Restarts are cheap in a small network, and seldom help in a large one.
+            _RESTARTS, _RESTART_WORK // (period * size**3)
+        )
     job = OrbitJob(
         size,
         period,
@@ -78,8 +99,10 @@ def periodic_orbit(
         as_count("max_periods", max_periods),
         as_count("restarts", restarts, 0),
         next(iter(hints), "rest"),  # pyright: ignore[reportArgumentType]
+        bool(settled_only),
     )
-    found = (differentiable_orbits if is_transformed() else run)(job, Batch.of(**arguments))
+    batch = Batch.of(**arguments)
+    found = differentiable_orbits(job, batch) if is_transformed() else run(job, batch, progress)
     states, outputs = found.states, found.outputs
     if fill is not None:
         states, outputs = fill_failures((states, outputs), found.success, fill)

@@ -1,97 +1,121 @@
-"""Follow a run to the orbit that it reaches: iterate the period map, and shoot where it is safe."""
+"""Follow a run to the orbit that it reaches: fixed-point iteration, then shooting.
 
-from typing import NamedTuple
+The period map P is iterated, `x <- P(x)`. If that is slow, the chord method of Newton shooting,
+`x <- x + (I - M)⁻¹ (P(x) - x)` with one monodromy matrix M, jumps to the end. Newton's method may
+land on any orbit, so we keep its answer only if its steps shrink quickly and M contracts. Then P is
+nearly linear between the run and the orbit, and the run is bound for that orbit and no other.
+
+A tile works in turns. Between them its finished members leave, and the others form new tiles.
+"""
+
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ...batching.linalg import contracts, identity, matvec, peak, solve
-from ..system import Cycle, Lanes, Mask, State, System, Tolerance
+from ...batching.plan import TilePlan
+from ..system import Cycle, Lanes, Mask, PeriodicSystem, State
+from ..tolerance import Tolerance, entry_scales
 
 # With fewer than this share of its lanes at work, a tile is worth breaking up.
 _STRAGGLERS = 1 / 8
-# Each Newton step must be this much shorter than the last. Then the period map is nearly linear
-# between the run and the orbit, so the run is bound for that orbit and no other.
+# Each Newton step must be this much shorter than the last. With 0.5, some runs changed basins.
 _NEWTON_DECAY = 0.2
 _MAX_NEWTON_STEPS = 16
 # Over this many steps one period often suffices, so the second is worth recording.
 _LONG_PERIOD = 48
+# Measuring the gap costs as much as several steps, so it is done once in this many.
+_STEPS_PER_CHECK = 12
+# Later turns last a multiple of this many periods, so a run of period 2, 3, 4 or 6 comes back.
+_COMMON_MULTIPLE = 12
+# A margin for the error of an estimated rate of convergence.
+_RATE_MARGIN = 1.2
+# A verdict stands if no entry turns out to need more than this times the emphasis that it had.
+_EMPHASIS_SLACK = 4
+# A monodromy matrix is a large product, which runs about this much faster than single steps.
+_MATRIX_SPEEDUP = 16
 
 
-class Run(NamedTuple):
-    state: State
-    gap: Lanes  # how far the last period moved the state, or NaN if that is unknown
-    ready: Mask  # one more period should close the orbit
-    periods: Int[Array, ""]
+class Settling(NamedTuple):
+    """A run between its turns. In a tile each field has a last axis of lanes."""
+
+    state: Array
+    emphasis: Array  # of each entry in the norm: see `Tolerance.emphasis`
+    gap: Array  # how far the last period moved the state in that norm, or NaN if that is unknown
+    residual: Array  # the same in the plain maximum norm
+    periods: Array
+    found: Array
+    going: Array  # it has neither settled nor come back, stopped, escaped or run out of time
+
+    @classmethod
+    def at(cls, state: Array, found: Array | bool = False) -> Self:
+        """One member's run before its first turn."""
+        unknown, found = jnp.full((), jnp.nan, state.dtype), jnp.asarray(found)
+        return cls(state, jnp.ones_like(state), unknown, unknown, jnp.int32(0), found, ~found)
 
 
-class Turn(NamedTuple):
-    """Where a turn of `settle` left each lane, and the last period of its run."""
+class Schedule(NamedTuple):
+    """How long runs are followed, in periods."""
 
-    run: Run
-    states: Cycle
-    outputs: PyTree
-    closed: Mask  # the period's ends meet, though perhaps at an orbit that is not isolated
+    total: int
+    turn: int  # the longest turn
+    before_shooting: int | None  # None if shooting would take too long
+
+    @classmethod
+    def of(cls, plan: TilePlan, size: int, period: int, total: int) -> Self:
+        turn, cost = plan.per_slice(period), shooting_cost(size, period)
+        return cls(total, turn, cost if cost <= _MATRIX_SPEEDUP * turn else None)
 
 
-def first_budget(size: int, period: int) -> int:
-    """The periods to iterate before shooting: about what the shooting itself would cost."""
+def shooting_cost(size: int, period: int) -> int:
+    """About how many periods of plain steps cost as much as shooting: M, its inverse, and steps."""
     return 1 + size + (size * size + 6) // (2 * period) + 2 * (size > 3)
 
 
-def settle(
-    system: System, state: State, gap: Lanes, budget: Int[Array, ""], tolerance: Tolerance
-) -> Turn:
-    """Run for up to `budget` periods, then shoot. `run.ready` marks the orbits that were found."""
+def take_turn(
+    system: PeriodicSystem, run: Settling, tolerance: Tolerance, schedule: Schedule
+) -> tuple[Settling, Cycle, PyTree]:
+    """Give a tile one turn at settling. Also return the states and outputs of its last period."""
+    spent = run.periods.min()
+    # Turns double in length, from what shooting costs. So neither method wastes much on the other.
+    doubled = (spent + _COMMON_MULTIPLE - 1) // _COMMON_MULTIPLE * _COMMON_MULTIPLE
+    budget = jnp.maximum(shooting_cost(len(run.state), system.period), doubled)
+    budget = jnp.minimum(budget, min(schedule.turn, schedule.total))
+    turn = _Turn(system, tolerance, run.emphasis, budget)
+    may_shoot = (
+        None if schedule.before_shooting is None else spent + budget >= schedule.before_shooting
+    )
+    last = turn.take(
+        _Iterate(run.state, run.gap, jnp.zeros_like(run.found), jnp.int32(0)), may_shoot
+    )
 
-    def attempt(run: Run, limit: Array) -> Turn:
-        run = _iterate(system, run, limit, tolerance)
-        wanted = ~run.ready & jnp.isfinite(run.gap)
-        worthwhile = ((run.periods >= budget) & _many(wanted)) | jnp.any(wanted & (run.gap == 0))
-        run = jax.lax.cond(worthwhile, lambda: _shoot(system, run, wanted, tolerance), lambda: run)
-        return _close(system, run, tolerance)
-
-    run = Run(state, gap, jnp.zeros(gap.shape, bool), jnp.int32(0))
-    if system.period < _LONG_PERIOD:
-        return attempt(run, budget)
-
-    def hopeful_attempt(turn: Turn) -> Turn:
-        return attempt(turn.run, jnp.where(turn.run.periods == 0, 1, budget))
-
-    def unfinished(turn: Turn) -> Array:
-        return (turn.run.periods < budget) & _many(~turn.closed)
-
-    shapes = jax.eval_shape(system.record, state)[1:]
-    states, outputs = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
-    return jax.lax.while_loop(unfinished, hopeful_attempt, Turn(run, states, outputs, run.ready))
-
-
-def _many(mask: Mask) -> Bool[Array, ""]:
-    return mask.sum(dtype=jnp.int32) > int(_STRAGGLERS * len(mask))
+    state, gap, found, periods = last.end
+    periods = run.periods + periods
+    allowed = tolerance.at(peak(state))
+    came_back = peak((last.states[0] - run.state) * last.emphasis) <= allowed
+    stuck = (came_back & last.fair) | (gap == 0) | ~jnp.isfinite(state).any(0)
+    going = ~found & ~stuck & (periods < schedule.total)
+    run = Settling(state, last.emphasis, gap, last.residual, periods, found, going)
+    return run, last.states, last.outputs
 
 
-def _iterate(system: System, run: Run, limit: Int[Array, ""], tolerance: Tolerance) -> Run:
-    def unfinished(run: Run) -> Array:
-        return (run.periods < limit) & _many(~run.ready & (run.gap != 0))
+class _Iterate(NamedTuple):
+    state: State
+    gap: Lanes
+    ready: Mask  # one more period should close the orbit
+    periods: Int[Array, ""]  # in this turn
 
-    # A look at the gap costs as much as several steps, so short periods and long runs skip some.
-    stride = jnp.maximum(limit // 12, max(1, 12 // system.period))
 
-    def period(run: Run) -> Run:
-        count = jnp.minimum(stride, limit - run.periods)
-        before, state = jax.lax.fori_loop(
-            0, count, lambda _, pair: (pair[1], system.advance(pair[1])), (run.state, run.state)
-        )
-        gap = peak(state - before)
-        # A run may be at rounding when first seen. Then only the way it came shows the decay.
-        earlier = jnp.where(jnp.isnan(run.gap), peak(state - run.state), run.gap)
-        rate = 1 - (1 - gap / earlier) / count  # at least the mean rate per period
-        # At this rate, the distance that is left after one more period is within the tolerance.
-        near = 1.2 * gap * rate < tolerance.at(peak(state)) * (1 - rate)
-        return Run(state, gap, run.ready | near, run.periods + count)
-
-    return jax.lax.while_loop(unfinished, period, run)
+class _LastPeriod(NamedTuple):
+    end: _Iterate  # `ready` marks the orbits that were found
+    states: Cycle
+    outputs: PyTree
+    emphasis: State
+    residual: Lanes
+    fair: Mask  # the turn's norm gave each entry about the emphasis that it needs
+    closed: Mask  # the period's ends meet, though perhaps at an orbit that is not isolated
 
 
 class _Shot(NamedTuple):
@@ -103,48 +127,123 @@ class _Shot(NamedTuple):
     steps: int | Array
 
 
-def _shoot(system: System, run: Run, wanted: Mask, tolerance: Tolerance) -> Run:
-    """Newton steps with one Jacobian, kept where they agree with where the run is going."""
-    eye = identity(len(run.state), run.state)
-    end, monodromy = system.monodromy(run.state)
-    inverse = solve(eye - monodromy, eye)
+class _Turn(NamedTuple):
+    """Iterate for up to `budget` periods, shoot, and record one more period."""
 
-    def unfinished(shot: _Shot) -> Array:
-        active, arrived = (mask.sum(dtype=jnp.int32) for mask in (shot.active, shot.arrived))
-        return (shot.steps < _MAX_NEWTON_STEPS) & (active > _STRAGGLERS / 4 * arrived)
+    system: PeriodicSystem
+    tolerance: Tolerance
+    emphasis: State
+    budget: Int[Array, ""]
 
-    def newton(shot: _Shot) -> _Shot:
-        defect = system.advance(shot.state) - shot.state
-        correction = matvec(inverse, defect)
-        length, allowed = peak(correction), tolerance.at(peak(shot.state))
-        decay = length / shot.length
-        at_rounding = 2 * peak(defect) <= allowed
-        trusted = shot.active & jnp.isfinite(length) & (at_rounding | (decay < _NEWTON_DECAY))
-        done = trusted & (at_rounding | (2 * length * decay < allowed))
-        bend = jnp.where(trusted & ~at_rounding, peak(defect) / shot.length, 0)
-        return _Shot(
-            jnp.where(trusted, shot.state + correction, shot.state),
-            length,
-            jnp.maximum(shot.bend, bend),
-            trusted & ~done,
-            shot.arrived | done,
-            shot.steps + 1,
+    def norm(self, change: State) -> Lanes:
+        return peak(change * self.emphasis)
+
+    def take(self, start: _Iterate, may_shoot: Bool[Array, ""] | None) -> _LastPeriod:
+        def attempt(run: _Iterate, limit: Array) -> _LastPeriod:
+            run = self.iterate(run, limit)
+            if may_shoot is not None:
+                wanted = ~run.ready & jnp.isfinite(run.gap)
+                is_slow = may_shoot & (run.periods >= self.budget) & _many(wanted)
+                # A run that stands still shows no rate, so only M can tell whether it attracts.
+                worthwhile = is_slow | jnp.any(wanted & (run.gap == 0))
+                run = jax.lax.cond(worthwhile, self.shoot, lambda run, _: run, run, wanted)
+            return self.close(run)
+
+        if self.system.period < _LONG_PERIOD:
+            return attempt(start, self.budget)
+
+        def early_attempt(last: _LastPeriod) -> _LastPeriod:
+            return attempt(last.end, jnp.where(last.end.periods == 0, 1, self.budget))
+
+        def unfinished(last: _LastPeriod) -> Array:
+            return (last.end.periods < self.budget) & _many(~last.closed)
+
+        shapes = jax.eval_shape(self.close, start)
+        blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+        return jax.lax.while_loop(unfinished, early_attempt, blank._replace(end=start))
+
+    def iterate(self, run: _Iterate, limit: Int[Array, ""]) -> _Iterate:
+        """Iterate the period map until most runs are ready, or up to `limit` periods."""
+        stride = jnp.maximum(
+            limit // _STEPS_PER_CHECK, max(1, _STEPS_PER_CHECK // self.system.period)
         )
 
-    first = matvec(inverse, end - run.state)
-    shot = _Shot(run.state + first, peak(first), 0 * peak(first), wanted, wanted & False, 1)
-    shot = jax.lax.while_loop(unfinished, newton, shot)
-    # The derivative at the orbit differs a little from the one at hand, so leave a margin.
-    kept = shot.arrived & contracts(jnp.where(shot.arrived, monodromy * (1 + 3 * shot.bend), 0))
-    return run._replace(state=jnp.where(kept, shot.state, run.state), ready=run.ready | kept)
+        def unfinished(run: _Iterate) -> Array:
+            return (run.periods < limit) & _many(~run.ready & (run.gap != 0))
+
+        def period(_: Array, pair: tuple[State, State]) -> tuple[State, State]:
+            return pair[1], self.system.advance(pair[1])
+
+        def go_on(run: _Iterate) -> _Iterate:
+            count = jnp.minimum(stride, limit - run.periods)
+            before, state = jax.lax.fori_loop(0, count, period, (run.state, run.state))
+            gap = self.norm(state - before)
+            # A run may be at rounding when first seen. Then only the way it came shows the decay.
+            earlier = jnp.where(jnp.isnan(run.gap), self.norm(state - run.state), run.gap)
+            rate = 1 - (1 - gap / earlier) / count  # at least the mean rate per period
+            # The geometric series of the gaps after one more period is within the tolerance.
+            near = _RATE_MARGIN * gap * rate < self.tolerance.at(peak(state)) * (1 - rate)
+            return _Iterate(state, gap, run.ready | near, run.periods + count)
+
+        return jax.lax.while_loop(unfinished, go_on, run)
+
+    def shoot(self, run: _Iterate, wanted: Mask) -> _Iterate:
+        """Newton steps with one Jacobian, kept where they agree with where the run is going."""
+        eye = identity(len(run.state), run.state)
+        end, monodromy = self.system.monodromy(run.state)
+        inverse = solve(eye - monodromy, eye)
+
+        def unfinished(shot: _Shot) -> Array:
+            # To leave a lane now wastes its monodromy matrix, so wait longer than for a plain run.
+            active, arrived = (mask.sum(dtype=jnp.int32) for mask in (shot.active, shot.arrived))
+            return (shot.steps < _MAX_NEWTON_STEPS) & (active > _STRAGGLERS / 4 * arrived)
+
+        def newton(shot: _Shot) -> _Shot:
+            defect = self.system.advance(shot.state) - shot.state
+            correction = matvec(inverse, defect)
+            length, allowed = self.norm(correction), self.tolerance.at(peak(shot.state))
+            decay = length / shot.length
+            at_rounding = 2 * self.norm(defect) <= allowed
+            trusted = shot.active & jnp.isfinite(length) & (at_rounding | (decay < _NEWTON_DECAY))
+            done = trusted & (at_rounding | (2 * length * decay < allowed))
+            bend = jnp.where(trusted & ~at_rounding, self.norm(defect) / shot.length, 0)
+            return _Shot(
+                jnp.where(trusted, shot.state + correction, shot.state),
+                length,
+                jnp.maximum(shot.bend, bend),
+                trusted & ~done,
+                shot.arrived | done,
+                shot.steps + 1,
+            )
+
+        first = matvec(inverse, end - run.state)
+        length, nowhere = self.norm(first), jnp.zeros_like(wanted)
+        shot = _Shot(run.state + first, length, jnp.zeros_like(length), wanted, nowhere, 1)
+        shot = jax.lax.while_loop(unfinished, newton, shot)
+        # The derivative at the orbit differs a little from the one at hand, so leave a margin.
+        widened = jnp.where(shot.arrived, monodromy * (1 + 3 * shot.bend), 0)
+        kept = shot.arrived & contracts(widened)
+        return run._replace(state=jnp.where(kept, shot.state, run.state), ready=run.ready | kept)
+
+    def close(self, run: _Iterate) -> _LastPeriod:
+        """Record one period, and judge it by its true residual."""
+        end, states, outputs = self.system.record(run.state)
+        # Two states give the orbit's size cheaply, and never overstate it.
+        sizes = jnp.maximum(abs(run.state), abs(states[len(states) // 2]))
+        last_input = self.system.input_at(-1)
+        scales = entry_scales(
+            lambda v: self.system.push_vector(states[-1], v, last_input)[1], sizes
+        )
+        size, change = peak(sizes), end - run.state
+        emphasis, allowed = self.tolerance.emphasis(scales, size), self.tolerance.at(size)
+        gap = peak(change * emphasis)
+        closed = (gap <= allowed) & jnp.isfinite(allowed)
+        fair = peak(emphasis / self.emphasis) <= _EMPHASIS_SLACK
+        shrinks = gap < allowed * (1 - self.norm(change) / run.gap)
+        found = closed & (fair | (gap == 0)) & (run.ready | shrinks)
+        end = _Iterate(end, gap, found, run.periods + 1)
+        return _LastPeriod(end, states, outputs, emphasis, peak(change), fair, closed | ~fair)
 
 
-def _close(system: System, run: Run, tolerance: Tolerance) -> Turn:
-    """Record one period, and judge it by its true residual."""
-    end, states, outputs = system.record(run.state)
-    # Two states give the orbit's size cheaply, and never overstate it.
-    size = jnp.maximum(peak(run.state), peak(states[len(states) // 2]))
-    gap, allowed = peak(end - run.state), tolerance.at(size)
-    closed = (gap <= allowed) & jnp.isfinite(allowed)
-    found = closed & (run.ready | (gap < allowed * (1 - gap / run.gap)))
-    return Turn(Run(end, gap, found, run.periods + 1), states, outputs, closed)
+def _many(mask: Mask) -> Bool[Array, ""]:
+    return mask.sum(dtype=jnp.int32) > int(_STRAGGLERS * len(mask))

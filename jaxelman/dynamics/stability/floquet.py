@@ -1,25 +1,35 @@
-"""The stability of periodic orbits."""
+"""`floquet` and `leading_exponent`: the stability of periodic orbits, and its derivatives.
+
+The multipliers are the eigenvalues of the monodromy matrix `M = J[N-1] ... J[0]`. All of them come
+from `multipliers.py`. The larger ones are also resolved by the plain product, which is cheaper and
+can be differentiated, by first-order perturbation theory: `dμ = wᴴ dM v / (wᴴ v)`.
+"""
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Complex, Float
+from jaxtyping import Array, ArrayLike, Bool, Complex, Float, PyTree
 
 from ...batching.batches import Batch, take_members
 from ...batching.jobs import run
+from ...batching.programs import bounded_jit
 from ...core.checks import float_dtype, is_concrete
+from ...core.contexts import standard_modes
 from ...core.results import fill_failures
 from ...models.base import AbstractNetwork
 from ...models.traced import trace_network
-from ..arguments import as_network
+from ..arguments import NetworkLike, as_network
 from ..orbits.implicit import shielded
 from ..orbits.orbit import Orbit
 from ..system import flat_step
-from .multipliers import MultiplierJob
+from .multipliers import MultiplierJob, is_stable
+from .structure import on_loops
+
+# With fewer steps or states than this, no product of sensible weights underflows.
+_LEAST_UNDERFLOW = 8
 
 
 class Spectrum(eqx.Module):
@@ -29,13 +39,20 @@ class Spectrum(eqx.Module):
         multipliers: The factors per period, largest first. They may overflow at long periods.
         exponents: The logarithms of their moduli, per step. These never overflow.
         stable: Whether every multiplier lies inside the unit circle.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]], activation="identity")
+        spectrum = je.floquet(neuron, [[1.0]], je.periodic_orbit(neuron, [[1.0]]))
+        assert spectrum.stable and np.allclose(spectrum.exponents, np.log(0.5))
+        ```
     """
 
     multipliers: Complex[Array, "*batch n"]
     exponents: Float[Array, "*batch n"]
     stable: Bool[Array, "*batch"]
 
-    def __getitem__(self, index: Any) -> "Spectrum":
+    def __getitem__(self, index: object) -> "Spectrum":
         return take_members(self, self.stable.shape, index)
 
     def __repr__(self) -> str:
@@ -50,9 +67,10 @@ class Spectrum(eqx.Module):
         )
 
 
+@standard_modes
 def floquet(
-    network: AbstractNetwork,
-    inputs: Float[ArrayLike, "*batch period r"] | list,
+    network: NetworkLike,
+    inputs: ArrayLike | list,
     orbit: Orbit,
     *,
     fill: ArrayLike = np.nan,
@@ -67,24 +85,52 @@ def floquet(
         inputs: One period of the input. A subharmonic orbit spans several.
         orbit: From `periodic_orbit` or `find_orbits`.
         fill: What the members whose orbit failed hold. Use 0.0 in a loss.
+
+    Returns:
+        A `Spectrum`, whose arrays start with the batch axes.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]], activation="identity")
+        orbit = je.periodic_orbit(neuron, [[1.0]])
+        assert np.allclose(je.floquet(neuron, [[1.0]], orbit).multipliers, 0.5)
+        ```
     """
     return _spectrum(
         _log_multipliers(_along(network, inputs, orbit)), orbit.success, fill, orbit.period
     )
 
 
+@standard_modes
 def leading_exponent(
-    network: AbstractNetwork,
-    inputs: Float[ArrayLike, "*batch period r"] | list,
+    network: NetworkLike,
+    inputs: ArrayLike | list,
     orbit: Orbit,
     *,
     fill: ArrayLike = np.nan,
 ) -> Float[Array, "*batch"]:
-    """`floquet(...).exponents[..., 0]` at a fraction of the cost, for use in a loss."""
+    """`floquet(...).exponents[..., 0]` at a fraction of the cost, for use in a loss.
+
+    Args:
+        network: The network that has the orbit.
+        inputs: One period of the input.
+        orbit: From `periodic_orbit` or `find_orbits`.
+        fill: What the members whose orbit failed hold. Use 0.0 in a loss.
+
+    Returns:
+        The largest Floquet exponent of each member, per step. It is negative on a stable orbit.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]], activation="identity")
+        orbit = je.periodic_orbit(neuron, [[1.0]])
+        assert np.isclose(je.leading_exponent(neuron, [[1.0]], orbit), np.log(0.5))
+        ```
+    """
     return _leading_exponent(_along(network, inputs, orbit), fill)
 
 
-def _along(network: Any, inputs: Any, orbit: Orbit) -> Batch:
+def _along(network: NetworkLike, inputs: ArrayLike | list, orbit: Orbit) -> Batch:
     """The network, and its inputs and flat states over the orbit's whole period."""
     if not isinstance(orbit, Orbit):
         raise TypeError(f"orbit is a {type(orbit).__name__}, but an Orbit was expected")
@@ -115,9 +161,7 @@ def _spectrum(logs: Array, success: Array, fill: ArrayLike, period: int) -> Spec
     multipliers = jax.lax.complex(
         modulus * jnp.cos(logs.imag), jnp.where(sine == 0, 0, modulus) * sine
     )
-    stable = success & (
-        logs.real[..., 0] < -8 * (period + logs.shape[-1]) * jnp.finfo(logs.dtype).eps
-    )
+    stable = success & is_stable(logs, period)
     multipliers, exponents = fill_failures((multipliers, logs.real / period), success, fill)
     return Spectrum(multipliers, exponents, stable)
 
@@ -135,19 +179,20 @@ def _log_multipliers(batch: Batch) -> Complex[Array, "*batch n"]:
 
 
 @_log_multipliers.defjvp
-def _(primals: tuple[Batch], tangents: tuple[Batch]) -> tuple[Array, Array]:
+@standard_modes
+def _log_multipliers_jvp(primals: tuple[Batch], tangents: tuple[Batch]) -> tuple[Array, Array]:
     logs = _log_multipliers(*primals)
     return logs, _log_multiplier_tangents(primals, tangents, logs)
 
 
-@jax.jit
+@bounded_jit()
 def _log_multiplier_tangents(primals: tuple[Batch], tangents: tuple[Batch], logs: Array) -> Array:
     """The plain product resolves the larger multipliers, so take their derivatives from it."""
     plain, change = jax.jvp(lambda batch: batch.map(_plain_logs), primals, tangents)
     apart = abs(jnp.exp(logs[..., None] - plain[..., None, :]) - 1)
     apart = jnp.where(jnp.isnan(apart), jnp.inf, apart)
     change = jnp.take_along_axis(change, apart.argmin(-1), -1)
-    resolved = apart.min(-1) < 0.01
+    resolved = apart.min(-1) < 0.01  # the plain product has this multiplier, to 1%
 
     def flag(_: object, change: Array) -> Array:
         return jnp.where(resolved | (change == 0), change, jnp.nan * (1 + 1j))
@@ -157,29 +202,52 @@ def _log_multiplier_tangents(primals: tuple[Batch], tangents: tuple[Batch], logs
     return jax.lax.custom_linear_solve(lambda change: change, unknown, flag, flag)
 
 
-@jax.jit
+@bounded_jit()
 def _leading_exponent(batch: Batch, fill: ArrayLike) -> Array:
-    def member(inputs: Array, success: Array, **rest: Any) -> Array:
-        logs = _plain_logs(inputs=inputs, success=success, **rest).real
+    def member(loops_only: bool, inputs: Array, success: Array, **rest: PyTree) -> Array:
+        logs = _plain_logs(inputs=inputs, success=success, loops_only=loops_only, **rest).real
         return jnp.where(success, logs[logs.argmax()] / len(inputs), fill)
 
-    return batch.map(member)
+    exponents = batch.map(functools.partial(member, False))
+    period, size = batch.unpack()["states"].shape[-2:]
+    if min(period, size) < _LEAST_UNDERFLOW:
+        return exponents
+    # A long delay line keeps entries of 1 in the product, beside which a loop's may underflow.
+    tiny = np.log(jnp.finfo(exponents.dtype).tiny) / 2
+    suspect = jax.lax.stop_gradient(exponents) * period < tiny
+
+    def on_loops_alone() -> Array:
+        return jnp.where(suspect, batch.map(functools.partial(member, True)), exponents)
+
+    return jax.lax.cond(suspect.any(), on_loops_alone, lambda: exponents)
 
 
 def _plain_logs(
-    network: AbstractNetwork, inputs: Array, states: Array, success: Array
+    network: AbstractNetwork, inputs: Array, states: Array, success: Array, loops_only: bool = False
 ) -> Complex[Array, " n"]:
     """One member's log multipliers, from the rescaled product of its Jacobians."""
     network, inputs, states = shielded((network, inputs, states), success)
 
+    eye = jnp.eye(states.shape[-1], dtype=states.dtype)
+
+    def push(rows: Array, state: Array, u: Array) -> Array:
+        _, derivative = jax.linearize(lambda state: flat_step(network, state, u)[0], state)
+        return jax.vmap(derivative)(rows)
+
+    def add_links(links: Array, at: tuple[Array, Array]) -> tuple[Array, None]:
+        return links | (push(eye, *at) != 0), None
+
+    kept = 1
+    if loops_only:
+        links = jax.lax.scan(add_links, eye < 0, (states, inputs))[0]
+        kept = jnp.diagonal(on_loops(links[..., None])[..., 0])
+
     def multiply(product: Array, at: tuple[Array, Array]) -> tuple[Array, Array]:
-        _, push = jax.linearize(lambda state: flat_step(network, state, at[1])[0], at[0])
-        product = jax.vmap(push)(product)
+        product = kept * push(product, *at)
         size = jax.lax.stop_gradient(abs(product).max())
         return product / jnp.where(size > 0, size, 1), jnp.log(size)
 
-    eye = jnp.eye(states.shape[-1], dtype=states.dtype)
-    product, scales = jax.lax.scan(jax.checkpoint(multiply), eye, (states, inputs))
+    product, scales = jax.lax.scan(jax.checkpoint(multiply), kept * eye, (states, inputs))
     return _log_eigenvalues(jnp.where(success, product, eye)) + scales.sum()
 
 
@@ -192,11 +260,13 @@ def _resolved_logs(values: Array) -> Array:
 @jax.custom_jvp
 def _log_eigenvalues(matrix: Float[Array, "n n"]) -> Complex[Array, " n"]:
     """The logarithms of the eigenvalues, or -inf for those that rounding may have spoilt."""
-    return _resolved_logs(jnp.linalg.eigvals(matrix))
+    loops = on_loops(matrix[..., None] != 0)[..., 0]
+    return _resolved_logs(jnp.linalg.eigvals(jnp.where(loops, matrix, 0)))
 
 
 @_log_eigenvalues.defjvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+@standard_modes
+def _log_eigenvalues_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # JAX's own rule inverts the eigenvectors, so one defective eigenvalue would spoil them all.
     values, left, right = jax.lax.linalg.eig(*primals)
     logs = _resolved_logs(values)

@@ -1,48 +1,71 @@
-"""Lyapunov exponents: the mean rates at which nearby runs part."""
+"""`lyapunov`: the mean rates at which nearby runs part, and their derivatives."""
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ...batching.batches import Batch
-from ...batching.jobs import AbstractJob, Cost, Work, run
-from ...batching.linalg import diagonal, orthonormalize
-from ...batching.tiles import own_bytes, update_in_tiles
+from ...batching.jobs import FINISHED, AbstractJob, Cost, Work, run
+from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
+from ...batching.programs import bounded_jit
+from ...batching.tiles import update_in_tiles
 from ...core.checks import as_count, float_dtype
+from ...core.contexts import is_transformed, standard_modes
 from ...core.results import Reason, Result, fill_failures, warn_of_failures
 from ...models.base import AbstractNetwork
 from ...models.traced import trace_network
-from ..arguments import as_network, as_start, state_size
+from ..arguments import NetworkLike, as_network, as_start, state_size
 from ..orbits.implicit import shielded
-from ..system import State, System, tile_lanes
-from .multipliers import generic_basis
+from ..system import PeriodicSystem, State
+from .averaging import CHAOTIC_GROWTH, Averager, Frame, Span, Sums
+
+_MAX_PERIODS = 2**30  # they are counted in 32 bits
+# A step with its tangents and their QR costs about this many plain steps for each tangent.
+_TANGENT_COST = 3
 
 
+@standard_modes
 def lyapunov(
-    network: AbstractNetwork,
-    inputs: Float[ArrayLike, "*batch period r"] | list,
+    network: NetworkLike,
+    inputs: ArrayLike | list,
     periods: int = 1000,
     *,
     count: int | None = None,
     transient: int | None = None,
     start: PyTree | None = None,
     fill: ArrayLike | None = None,
+    progress: bool | None = None,
 ) -> Float[Array, "*batch count"]:
     """The Lyapunov exponents of the run under a periodic input, per step and largest first.
 
-    A positive one means chaos. A member whose run diverges holds NaN.
+    A positive one means chaos. Derivatives are those of the finite average. In chaos they hold the
+    run's states fixed, and so measure how the Jacobians along this one run change.
 
     Args:
         network: Any network. Its batch axes broadcast with those of the other arguments.
-        inputs: One period of the input.
+        inputs: One period of the input, (..., N, r).
         periods: How many periods to average over.
         count: How many exponents, if not all. The leading one alone is far cheaper.
         transient: How many periods to discard first. The default is a quarter of `periods`.
         start: The state to run from, if not rest.
         fill: What a failed member holds in place of NaN.
+        progress: By default a long call shows a bar on a terminal or in a notebook.
+
+    Returns:
+        The exponents. A direction that the network wipes out has minus infinity, and a member
+        whose run diverges holds NaN.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]], activation="identity")
+        assert np.allclose(je.lyapunov(neuron, [[1.0]]), np.log(0.5))
+        ```
     """
     network = as_network(network)
     dtype = float_dtype(network, inputs, start)
@@ -52,12 +75,16 @@ def lyapunov(
         raise ValueError(f"count is {count}, but the state has only {size} entries")
     periods = as_count("periods", periods)
     transient = periods // 4 if transient is None else as_count("transient", transient, 0)
+    if max(periods, transient) > _MAX_PERIODS:
+        raise ValueError(f"periods and transient may be at most {_MAX_PERIODS:,} each")
     batch = Batch.of(
         network=(trace_network(network, inputs), None),
         inputs=(inputs, 2),
         start=(as_start(network, start, dtype), 1),
     )
-    exponents = _exponents(_LyapunovJob(size, count, transient, periods), batch)
+    period = inputs.shape[-2]
+    job = _LyapunovJob(size, period, count, Span.of(period, transient, periods))
+    exponents = _exponents(job, batch) if is_transformed() else run(job, batch, progress)
     success = ~jnp.isnan(jax.lax.stop_gradient(exponents)[..., 0])
     warn_of_failures("lyapunov", Result(jnp.where(success, Reason.success, Reason.diverged)))
     return exponents if fill is None else fill_failures(exponents, success, fill)
@@ -65,48 +92,86 @@ def lyapunov(
 
 @dataclasses.dataclass(frozen=True)
 class _LyapunovJob(AbstractJob):
+    """Its notes are the blocks that are done, and each member's `Sums` and `Frame`."""
+
+    name: ClassVar[str] = "lyapunov"
+
     size: int
+    period: int
     count: int
-    transient: int
-    periods: int
+    span: Span
+    sliced: bool = True
+
+    @property
+    def block_steps(self) -> int:
+        """The plain steps that cost as much as a block."""
+        return self.span.block * self.period * _TANGENT_COST * self.count
+
+    def as_one_program(self) -> Self:
+        return dataclasses.replace(self, sliced=False)
 
     def cost(self, batch: Batch) -> Cost:
-        # A long run is worth a thread even for a few small members.
-        size = own_bytes(batch) + 8 * self.size * self.count * min(self.periods, 16)
-        return Cost(size, 8 * size)
+        steps = self.block_steps
+        return cost_of_steps(batch, self.size, self.count + 3, steps * self.span.blocks, steps)
+
+    @property
+    def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
+        return (self._go_on,) if self.sliced else ()
+
+    def plan(self, batch: Batch) -> TilePlan:
+        return plan_tiles(batch, self.size, 1, matrices=int(self.count > 1))
+
+    def averager(
+        self, lanes: int, network: AbstractNetwork, inputs: Array, start: State
+    ) -> Averager:
+        start = jnp.broadcast_to(start, (self.size, lanes))
+        return Averager(PeriodicSystem.of(network, inputs), self.span, self.count, start)
 
     def begin(self, batch: Batch) -> Work:
-        def work(record: Array, **tile: PyTree) -> tuple[Array, bool]:
-            return self.average(lanes, **tile), False
+        plan = self.plan(batch)
 
-        lanes = tile_lanes(batch, self.size, 1, matrices=int(self.count > 1))
-        exponents = jnp.zeros((*batch.shape, self.count), batch.unpack()["inputs"].dtype)
-        return Work(update_in_tiles(work, batch, exponents, lanes))
+        def begin_tile(_: PyTree, **tile: PyTree) -> tuple[PyTree, bool]:
+            averager = self.averager(plan.lanes, **tile)
+            sums = averager.lead_in()
+            frame = averager.frame(sums.state, plan.per_slice(self.size))
+            if self.sliced:
+                return (sums, frame), False
+            return averager.exponents(_blocks(averager, sums, frame, 0, self.span.blocks)), False
 
-    def average(self, lanes: int, network: AbstractNetwork, inputs: Array, start: State) -> Array:
-        system = System.of(network, inputs)
+        def blank(*shape: int) -> Array:
+            return jnp.zeros((*batch.shape, *shape), batch.unpack()["inputs"].dtype)
 
-        def step(carry: tuple, u: Array) -> tuple[tuple, None]:
-            state, basis, total = carry
-            state, pushed = system.push(state, basis, u)
-            basis, factor = orthonormalize(pushed)
-            return (state, basis, total + jnp.log(abs(diagonal(factor)))), None
+        n, count = self.size, self.count
+        if not self.sliced:
+            return Work(update_in_tiles(begin_tile, batch, blank(count), plan.lanes))
+        sums = Sums(
+            blank(n), blank(n, count), blank(count + 1), blank(count + 1), blank(count), blank()
+        )
+        record = update_in_tiles(begin_tile, batch, (sums, Frame(blank(n), blank(n))), plan.lanes)
+        return Work(blank(count), jnp.ones(batch.shape, jnp.int8), (jnp.int32(0), *record), blank())
 
-        @jax.checkpoint
-        def period(carry: tuple, counted: Array) -> tuple[tuple, None]:
-            state, basis, total = carry
-            # A sum for each period keeps float32 accurate over long runs.
-            state, basis, part = jax.lax.scan(step, (state, basis, zeros), inputs)[0]
-            return (state, basis, total + jnp.where(counted, part, 0)), None
+    def _go_on(self, batch: Batch, work: Work) -> Work:
+        plan, (done, sums, frame) = self.plan(batch), work.notes
+        tiles = math.ceil(batch.size / plan.lanes)
+        until = jnp.minimum(
+            done + min(plan.per_slice(self.block_steps * tiles), self.span.blocks), self.span.blocks
+        )
 
-        zeros = jnp.zeros((self.count, lanes), start.dtype)
-        basis = generic_basis(self.size, self.count, lanes, start.dtype)
-        first = jnp.broadcast_to(start, (self.size, lanes)), basis, zeros
-        state, _, total = jax.lax.scan(
-            period, first, jnp.arange(-self.transient, self.periods) >= 0
-        )[0]
-        exponents = -jnp.sort(-total, axis=0) / (self.periods * system.period)
-        return jnp.where(jnp.isfinite(state).all(0), exponents, jnp.nan)
+        def go_on(record: tuple, **tile: PyTree) -> tuple[tuple, bool]:
+            averager, (_, sums, frame) = self.averager(plan.lanes, **tile), record
+            sums = _blocks(averager, sums, frame, done, until)
+            return (averager.exponents(sums), sums, frame), False
+
+        exponents, *record = update_in_tiles(go_on, batch, (work.answer, sums, frame), plan.lanes)
+        stage = jnp.full(batch.shape, jnp.where(until < self.span.blocks, 1, FINISHED), jnp.int8)
+        share = jnp.full(batch.shape, until / self.span.blocks, exponents.dtype)
+        return Work(exponents, stage, (until, *record), share)
+
+
+def _blocks(
+    averager: Averager, sums: Sums, frame: Frame, first: Array | int, until: Array | int
+) -> Sums:
+    return jax.lax.fori_loop(first, until, lambda k, sums: averager.block(sums, k, frame), sums)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -115,23 +180,62 @@ def _exponents(job: _LyapunovJob, batch: Batch) -> Array:
 
 
 @_exponents.defjvp
-def _(job: _LyapunovJob, primals: tuple[Batch], tangents: tuple[Batch]) -> tuple[Array, Array]:
+@standard_modes
+def _exponents_jvp(
+    job: _LyapunovJob, primals: tuple[Batch], tangents: tuple[Batch]
+) -> tuple[Array, Array]:
     exponents = _exponents(job, *primals)
-    return exponents, _exponent_tangents(job, primals, tangents, ~jnp.isnan(exponents[..., 0]))
+    # One more tangent shows whether the last exponent is half of a complex pair.
+    wider = dataclasses.replace(job, count=min(job.count + 1, job.size))
+    return exponents, _exponent_tangents(wider, *primals, *tangents, exponents)[..., : job.count]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _exponent_tangents(job: _LyapunovJob, primals: tuple, tangents: tuple, success: Array) -> Array:
-    def member(success: Array, **arguments: PyTree) -> Array:
-        tile = jax.tree.map(
-            lambda leaf: leaf[..., None] if isinstance(leaf, jax.Array) else leaf,
-            shielded(arguments, success),
+@bounded_jit(static=1)
+def _exponent_tangents(job: _LyapunovJob, batch: Batch, change: Batch, known: Array) -> Array:
+    """Differentiate the average itself, one member at a time under `vmap`."""
+    steps = job.span.periods * job.period
+    known = jax.lax.stop_gradient(known)
+
+    def averager_of(arguments: PyTree) -> Averager:
+        def with_lane(leaf: PyTree) -> PyTree:
+            return leaf[..., None] if isinstance(leaf, jax.Array) else leaf
+
+        return job.averager(1, **jax.tree.map(with_lane, arguments))
+
+    def member(known: Array, **arguments: PyTree) -> Array:
+        success, is_chaotic = ~jnp.isnan(known[0]), known[:1] * steps > CHAOTIC_GROWTH
+        averager = averager_of(shielded(arguments, success))
+        sums = averager.lead_in()
+        frame = averager_of(jax.lax.stop_gradient(arguments)).frame(
+            jax.lax.stop_gradient(sums.state), job.plan(batch).per_slice(job.size)
         )
-        return shielded(job.average(1, **tile)[:, 0], success)
+
+        @jax.checkpoint
+        def block(sums: Sums, index: Array) -> tuple[Sums, None]:
+            return averager.block(sums, index, _harmless(frame, known), is_chaotic), None
+
+        sums = jax.lax.scan(block, sums, jnp.arange(job.span.blocks))[0]
+        return shielded(averager.exponents(sums)[:, 0], success)
 
     def exponents(batch: Batch) -> Array:
         ranks = {"network": None, "inputs": 2, "start": 1}
         named = {name: (value, ranks[name]) for name, value in batch.unpack().items()}
-        return Batch.of(success=(success, 0), **named).map(member)
+        return Batch.of(known=(known, 1), **named).map(member)
 
-    return jax.jvp(exponents, primals, tangents)[1]
+    values, slopes = jax.jvp(exponents, (batch,), (change,))
+    # The two of a complex pair swap their growth back and forth, and only its sum has a derivative.
+    # So exponents that the run is too short to tell apart share the mean of their derivatives.
+    apart = ~(-jnp.diff(values, prepend=jnp.inf) * steps < 1)
+    group = jnp.cumsum(apart, -1)
+    together = (group[..., None] == group[..., None, :]) & jnp.isfinite(values)[..., None]
+    shares = together / jnp.maximum(together.sum(-1, keepdims=True), 1)
+    return (shares.astype(slopes.dtype) * slopes[..., None, :]).sum(-1)
+
+
+def _harmless(frame: Frame, exponents: Array) -> Frame:
+    """Keep a chain that is too short to do harm, as a zero weight may close a loop through it."""
+    fastest_decay = -jnp.where(jnp.isfinite(exponents), exponents, 0).min()
+    is_short = (1 - frame.kept).sum() * fastest_decay < -math.log(
+        jnp.finfo(exponents.dtype).eps
+    ) / 2
+    return frame._replace(kept=jnp.where(is_short, 1, frame.kept))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from ...core.checks import float_dtype
 from ...dynamics.arguments import as_network
-from ...dynamics.attractors.regimes import Regime
+from ...dynamics.attractors.attractor import Regime
 from ...dynamics.system import flat_step
 from ...models.base import flatten_state
 from ...models.delayed import AbstractDelayedNetwork

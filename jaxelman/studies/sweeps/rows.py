@@ -12,14 +12,16 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from ...batching.devices import Answers, Indices, map_members
 from ...batching.jobs import Cost
 from ...batching.programs import bounded_jit
 from ...batching.tiles import own_bytes
+from ...dynamics.attractors.attractor import Attractor
 from ...dynamics.attractors.delayed import InitialValueProblem, follow_delayed
-from ...dynamics.attractors.regimes import Fate, attractor_labels, follow
+from ...dynamics.attractors.merging import attractor_labels
+from ...dynamics.attractors.regimes import follow
 from .members import SweepMembers
 from .options import SweepOptions
 from .recipe import Columns, Recipe, refuse_names
@@ -113,7 +115,8 @@ class _DiscreteRows(AbstractRows):
         built = self.recipe.build(arrays)
         network, inputs = built["network"], built["inputs"]
         attractors = follow(network, inputs, built["starts"], self.options.transient)
-        columns, state = _attractor_columns(len(inputs), attractors)
+        labels = attractor_labels(network, inputs, attractors) if self.options.starts else None
+        columns, state = _attractor_columns(len(inputs), attractors, labels)
         return columns | self.recipe.further(arrays, state)
 
 
@@ -159,11 +162,13 @@ def _bytes(types: PyTree[jax.ShapeDtypeStruct]) -> int:
 
 
 @bounded_jit(static=1)
-def _attractor_columns(period: int, found: Fate) -> tuple[Columns, Float[Array, " n"]]:
+def _attractor_columns(
+    period: int, found: Attractor, labels: Int[Array, " runs"] | None
+) -> tuple[Columns, Float[Array, " n"]]:
     """The columns and the state of the run from rest, which is the first if there are several."""
     columns = {}
-    if found.regime.ndim:
-        is_first = attractor_labels(found) == jnp.arange(len(found.regime))
+    if labels is not None:
+        is_first = labels == jnp.arange(len(labels))
         columns["attractors"] = is_first.sum(dtype=jnp.int16)
         found = jax.tree.map(lambda leaf: leaf[0], found)
     columns |= {

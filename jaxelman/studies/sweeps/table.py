@@ -8,7 +8,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from ...dynamics.attractors.regimes import Regime
+from ...dynamics.attractors.attractor import Regime
 
 PENDING = -1
 _AXES = {"output_amplitude": ("output",), "samples": ("sample", "output"), "end": ("output",)}

@@ -1,6 +1,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -52,3 +53,29 @@ def test_three_bistable_neurons_have_27_orbits():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         je.find_orbits(**{"network": neuron(2), "inputs": column(0), **arguments})
+
+
+def test_a_degenerate_orbit_is_listed_once(precision):
+    orbits = je.find_orbits(neuron(1), column(0))
+    assert len(orbits) == 1 and orbits.degenerate[0] and not orbits.continuum[0]
+    assert abs(orbits[0].states).max() < 1e-2 and "degenerate" in repr(orbits)
+
+
+def test_a_line_and_a_ring_of_fixed_points_are_named(precision):
+    def line_or_ring(state, u):
+        line = jnp.array([[0.75, 0.25], [0.25, 0.75]]) @ state
+        return jnp.where(u[0] > 0, state * (1.5 - 0.5 * jnp.tanh(state @ state) / 0.5), line), state
+
+    network = je.from_step(line_or_ring, np.zeros(2))
+    line, ring = (je.find_orbits(network, column(kind)) for kind in (0, 1))
+    assert list(line.continuum) == [True] and "continuum" in repr(line)
+    assert sorted(ring.continuum) == [False, True]  # with the origin
+    assert_allclose(np.tanh(np.square(ring[ring.continuum.argmax()].states).sum()), 0.5, 1e-4)
+
+
+def test_it_is_said_if_no_run_settles(precision):
+    turn = 1.2 * np.array([[np.cos(1), -np.sin(1)], [np.sin(1), np.cos(1)]])
+    network = je.Elman.from_weights(turn, np.ones((2, 1)))
+    orbits = je.find_orbits(network, column(0.01), starts=32)
+    assert orbits.elsewhere == {"quasiperiodic": 1} and "No run settles" in repr(orbits)
+    assert "no run was seen to settle" in repr(je.periodic_orbit(network, column(0.01)))

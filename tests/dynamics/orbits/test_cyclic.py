@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 from jaxelman.batching.linalg import matvec
 from jaxelman.dynamics.orbits.cyclic import solve_cyclic
-from jaxelman.dynamics.system import System
+from jaxelman.dynamics.system import PeriodicSystem
 
 PERIOD, SIZE = 45, 3
 
@@ -15,7 +15,7 @@ def solved(jacobians, forcing):
     jacobians, forcing = np.moveaxis(jacobians, 0, -1), np.moveaxis(forcing, 0, -1)
 
     def solve(jacobians, forcing):
-        system = System(lambda state, jacobian: (matvec(jacobian, state), None), jacobians)
+        system = PeriodicSystem(lambda state, jacobian: (matvec(jacobian, state), None), jacobians)
         return solve_cyclic(system, 0 * forcing, forcing, 1 + abs(forcing[0]))
 
     vectors, signs = jax.jit(solve)(jacobians, forcing)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from tests.dynamics.cases import column, ensemble, jacobians, neuron
+from tests.dynamics.cases import column, delay_line, ensemble, jacobians, neuron
 from tests.proofs.examples import INPUTS, example_1b
 
 
@@ -73,3 +73,19 @@ def test_an_orbit_of_another_period_is_refused():
     orbit = je.periodic_orbit(example_1b(), INPUTS)
     with pytest.raises(ValueError, match="inputs has 2 rows, but the orbit's period is 3"):
         je.floquet(example_1b(), INPUTS[:2], orbit)
+
+
+@pytest.mark.parametrize("period", [1, 60])
+def test_a_delay_line_has_multipliers_of_zero(precision, period):
+    network, u = delay_line(100), np.ones((period, 1))
+    orbit = je.periodic_orbit(network, u)
+    exponents = je.floquet(network, u, orbit).exponents
+    assert_allclose(exponents, [np.log(0.1), *[-np.inf] * 103], rtol=1e-4)
+    assert_allclose(je.leading_exponent(network, u, orbit), np.log(0.1), rtol=1e-4)
+
+
+def test_a_chain_of_equal_neurons_keeps_their_multiplier(float32):
+    A = 0.5 * np.eye(12) + np.eye(12, k=-1)
+    network = je.Elman.from_weights(A, np.eye(12, 1), activation="identity")
+    spectrum = je.floquet(network, [[1.0]], je.periodic_orbit(network, [[1.0]]))
+    assert_allclose(spectrum.multipliers, 0.5, rtol=1e-5)

@@ -100,8 +100,8 @@ def test_options_count_attractors_and_add_the_contraction():
     table = je.sweep(networks, column(0), coords={"name": names}, starts=64, contraction=True)
     assert list(table.attractors.values) == [1, 2, 4, 2, 3]
     assert_allclose(table.contraction[:4], [0.5, 2, 2, 2], rtol=1e-6)
-    # With no input, the run from rest stays there, stable or not.
-    assert_allclose(table.exponent.sel(name="two"), np.log(2), atol=1e-5)
+    # With no input, rest is an unstable orbit. A nudge leads to s = tanh(2 s) = 0.9575.
+    assert_allclose(table.exponent.sel(name="two"), np.log(2 * (1 - 0.95750402**2)), atol=1e-5)
 
 
 def test_a_changed_closure_is_not_served_from_a_cache():

@@ -1,0 +1,57 @@
+"""Decide how a batch of discrete networks is run: how wide a tile is, and how long a slice."""
+
+import math
+from typing import NamedTuple
+
+from .batches import Batch
+from .jobs import SLICE_FLOPS, Cost
+from .tiles import lane_count, on_cpu, own_bytes
+
+# An activation costs about as much as this many multiplications and additions.
+_FLOPS_PER_ENTRY = 30
+# However small a step is, XLA takes as long to start its operations as to do this many.
+_STEP_OVERHEAD_FLOPS = 1000
+
+
+class TilePlan(NamedTuple):
+    """How to work through a batch with `update_in_tiles`."""
+
+    lanes: int
+    step_flops: int  # of one member
+
+    def narrowed(self, lanes: int) -> "TilePlan":
+        """For work that few members need. A CPU would waste its time on the idle lanes."""
+        return self._replace(lanes=min(lanes, self.lanes)) if on_cpu() else self
+
+    def per_slice(self, steps: float) -> int:
+        """How often a tile can take this many steps in one slice. It is at least once."""
+        flops = max(self.lanes * self.step_flops, _STEP_OVERHEAD_FLOPS)
+        return max(int(SLICE_FLOPS / (flops * steps)), 1)
+
+
+def plan_tiles(batch: Batch, size: int, period: int, matrices: int = 0) -> TilePlan:
+    """Plan for a `network` with `size` states, which holds `matrices` Jacobians for each step."""
+    arguments = batch.unpack()
+    itemsize = arguments["inputs"].dtype.itemsize
+    weights = own_bytes(Batch.of(network=(arguments["network"], None)))
+    # The innermost loop reads the weights, or a few matrices and their products, and some states.
+    hot = max(weights, 8 * matrices * size * size * itemsize) + 4 * size * itemsize
+    total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
+    return TilePlan(lane_count(batch.size, hot, total), _step_flops(batch, size))
+
+
+def cost_of_steps(
+    batch: Batch, size: int, kept: int, steps: float, first_steps: float | None = None
+) -> Cost:
+    """The cost of a member that takes `steps` steps of its network, and keeps `kept` states."""
+    flops = _step_flops(batch, size)
+    first_flops = None if first_steps is None else first_steps * flops
+    return Cost(own_bytes(batch) + 8 * size * kept, steps * flops, first_flops)
+
+
+def _step_flops(batch: Batch, size: int) -> int:
+    """A multiplication and an addition for each weight, and an activation for each state."""
+    network = Batch.of(network=(batch.unpack()["network"], None))
+    pairs = zip(network.arrays, network.shapes, strict=True)
+    weights = sum(math.prod(array.shape[len(axes) :]) for array, axes in pairs)
+    return 2 * weights + _FLOPS_PER_ENTRY * size

@@ -1,0 +1,83 @@
+"""`find_orbits`: its arguments and limits. The search is in `dynamics/attractors/`."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from ...core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
+from ...core.contexts import standard_modes
+from ...dynamics.arguments import NetworkLike, as_network, state_size
+from ...dynamics.attractors.found import Orbits
+from ...dynamics.attractors.search import search_orbits
+from ...models.traced import trace_network
+
+# By default there are as many starts as make this much work, in steps times n³, within limits.
+_WORK, _FEWEST_STARTS, _MOST_STARTS = 2**28, 32, 1024
+# Runs are compared in pairs, and all drafts are held at once.
+_MAX_STARTS, _MAX_ENTRIES = 2**13, 2**28
+
+
+@standard_modes
+def find_orbits(
+    network: NetworkLike,
+    inputs: ArrayLike | list,
+    multiples: Sequence[int] | int = (1,),
+    *,
+    key: PRNGKeyArray | None = None,
+    starts: int | None = None,
+    radius: ArrayLike | list | None = None,
+) -> Orbits:
+    """Search for the stable, unstable and subharmonic orbits of one network.
+
+    Runs from random starts give the attractors, and Newton's method from random cycles gives the
+    rest. Orbits that differ by a shift of whole input periods count as one.
+
+    Args:
+        network: One network, with no batch axes.
+        inputs: One period of the input, (N, r).
+        multiples: Look for orbits that close after these numbers of periods, or after divisors.
+        key: A JAX random key. The default is `jax.random.key(0)`.
+        starts: How many. The default is 1024, or fewer for a large network or a long period.
+        radius: Starts are uniform in the box `abs(state) <= radius`, for all entries of the flat
+            state or for each. The default is 1.5 times what a few trial runs reach, or at least 1.
+
+    Returns:
+        The `Orbits`, which is a list that also says how stable each is.
+
+    Example:
+        ```python
+        orbits = je.find_orbits(je.Elman.from_weights([[2.0]], [[1.0]]), [[0.1]])
+        assert list(orbits.stable) == [True, True, False]
+        ```
+    """
+    network = as_network(network)
+    inputs = network.as_inputs(inputs, float_dtype(network, inputs))
+    if axes := network.batch_shape or inputs.shape[:-2]:
+        raise ValueError(f"the batch has shape {axes}, but one network was expected; try sweep")
+    network = trace_network(network, inputs)
+    if not is_concrete((network, inputs)):
+        raise TypeError("find_orbits returns a list of unknown length, so it cannot be traced")
+    multiples = sorted({as_count("an entry of multiples", each) for each in np.ravel(multiples)})
+    if not multiples:
+        raise ValueError("multiples is empty, but at least one whole number was expected")
+    size = state_size(network)
+    count = _as_start_count(starts, multiples[-1] * len(inputs), size)
+    box = None
+    if radius is not None:
+        box = as_array("radius", radius, (size,) * np.ndim(radius), inputs.dtype)
+        require("radius", box, lambda radius: radius > 0, "positive")
+    key = jax.random.key(0) if key is None else as_key(key)
+    return search_orbits(network, inputs, multiples, count, key, box)
+
+
+def _as_start_count(starts: int | None, steps: int, size: int) -> int:
+    default = min(max(_WORK // (steps * size**3), _FEWEST_STARTS), _MOST_STARTS)
+    count = default if starts is None else as_count("starts", starts)
+    if count > _MAX_STARTS or count * steps * size > _MAX_ENTRIES:
+        raise ValueError(
+            f"{count:,} starts with {steps:,} steps of {size} states are over the limits of "
+            f"{_MAX_STARTS:,} starts and {_MAX_ENTRIES:,} numbers; lower starts or multiples"
+        )
+    return count
