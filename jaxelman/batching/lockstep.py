@@ -4,9 +4,10 @@ Their state belongs to the whole tile, so they cannot be regrouped as `tiles.upd
 One tile is finished before the next starts, and a slice of work may end in the middle of one.
 """
 
+import abc
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,26 +23,28 @@ _RUNNING = 1  # the job's one stage
 _FLOPS_PER_SLICE = 2 * SLICE_FLOPS
 
 
-class LockstepTile(Protocol):
+class AbstractTile(abc.ABC):
     """The work on one tile. The arrays of its answer end in an axis of lanes."""
 
+    @abc.abstractmethod
     def start(self) -> PyTree:
         """The state before any work."""
-        ...
 
+    @abc.abstractmethod
     def advance(self, state: PyTree, flops: Float[Array, ""]) -> tuple[PyTree, Float[Array, ""]]:
         """Go on until finished or until about `flops` are spent, and say how many were."""
-        ...
 
+    @abc.abstractmethod
     def share_done(self, state: PyTree) -> Float[Array, ""]:
         """Exactly 1 if the tile is finished, and less otherwise."""
-        ...
 
-    def answer(self, state: PyTree) -> PyTree: ...
+    @abc.abstractmethod
+    def answer(self, state: PyTree) -> PyTree:
+        """The answer so far."""
 
 
 # From a tile's arguments by name, and the lanes that hold a wanted member.
-MakeTile = Callable[[dict[str, PyTree], Array], LockstepTile]
+MakeTile = Callable[[dict[str, PyTree], Array], AbstractTile]
 
 
 class _Bookmark(NamedTuple):
@@ -138,7 +141,7 @@ class Lockstep:
     def _places(self, index: Array) -> Int[Array, " lanes"]:
         return index * self.lanes + jnp.arange(self.lanes, dtype=jnp.int32)
 
-    def _tile(self, index: Array) -> LockstepTile:
+    def _tile(self, index: Array) -> AbstractTile:
         members = jnp.minimum(self._places(index), self.batch.size - 1)
         return self.make(tile_of(self.batch, members), self.wanted[index])
 

@@ -31,7 +31,7 @@ _SHARED_DELAY_CAPACITIES = 64, 4096, 65536
 _DERIVATIVE_CAPACITIES = 256, 2048, 16384
 # The ring for a given step has room for its reserve and for some shorter steps, up to this size.
 _GIVEN_STEP_SLACK, _GIVEN_STEP_BYTES = 1.25, 2**27
-_TYPICAL_STEPS = 100
+_TYPICAL_STEPS = 100.0  # as in the benchmarks; the length of a run must not change its chunks
 _MOST_HOT_BYTES = 4096  # counts as a member's innermost loop, which reads a few senders at a time
 _DERIVATIVE_LANES = 8  # a wider tile leaves room for too few checkpoints
 

@@ -139,11 +139,12 @@ def _judge(
     else:
         accepted, too_long, beyond_precision = jnp.array(True), error > 1, False
 
-    code = last.code
+    # An overflow after steps that missed the tolerance is a blow-up in finite time.
+    code, overflows = last.code, ~(size < limits.max**_NEAR_OVERFLOW)
     for reason, failed in (
-        (Reason.diverged, ~(size < limits.max**_NEAR_OVERFLOW)),
+        (Reason.diverged, overflows & (last.excuses == 0)),
         (Reason.capacity_exceeded, _has_lost_its_past(step) | too_long & needs_room),
-        (Reason.tolerance_not_met, too_long | beyond_precision),
+        (Reason.tolerance_not_met, too_long | beyond_precision | overflows),
         (Reason.max_steps_reached, effort > _allowance(settings, step.t1)),
     ):
         code = jnp.where((code == Reason.success) & failed, np.int32(reason), code)

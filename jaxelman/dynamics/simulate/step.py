@@ -153,7 +153,7 @@ class TrialStep(NamedTuple):
         relative = _scale_tolerance(self.settings) * self.scale
         return jnp.minimum(self.settings.tolerance(size), relative) + negligible(size.dtype)
 
-    def allowed(self, x: Array, received: Array, fraction: float = 1) -> Float[Array, "n lanes"]:
+    def allowed(self, x: Array, received: Array, fraction: float = 1.0) -> Float[Array, "n lanes"]:
         """A fraction of the tolerance, and the rounding noise that no step could remove."""
         size = largest(x)
         rounded = abs(received[0])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ...batching.lockstep import AbstractTile
 from ...core.internals import unchecked_output_times
 from ...core.results import Reason
 from ...models.activations import Activations
@@ -86,14 +87,14 @@ class RunState(NamedTuple):
     controller: ControllerState
 
 
-def step_flops(size: int, senders: int, shares_delay: bool, in_vectors: bool) -> float:
+def step_flops(size: int, senders: int, shares_delay: bool, in_vectors: bool) -> int:
     """What a step costs for each member. Those that have the same delays run `in_vectors`."""
     flops = size * (senders * (_PRODUCT_FLOPS if shares_delay else _LINK_FLOPS) + _NEURON_FLOPS)
-    return flops / _VECTOR_LANES if in_vectors else flops
+    return flops // _VECTOR_LANES if in_vectors else flops
 
 
-class RunTile:
-    """The run of some members that take their steps together: a `LockstepTile`.
+class RunTile(AbstractTile):
+    """The run of some members that take their steps together.
 
     Args:
         mode: The static choices.
@@ -207,7 +208,7 @@ class RunTile:
         )
         return jax.tree.map(lambda array: array[..., : self.member_count], outcome)
 
-    def _step_flops(self) -> float:
+    def _step_flops(self) -> int:
         links, lanes = self.equations.links, len(self.code)
         senders, size, _ = links.weights.shape
         in_vectors = lanes >= _VECTOR_LANES and links.delays.shape[-1] == 1

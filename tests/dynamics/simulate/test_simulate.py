@@ -251,6 +251,14 @@ def test_failing_members_leave_the_others_alone():
     assert np.array_equal(picked.ys, run.ys[run.success]) and picked.ts is run.ts
 
 
+def test_a_blow_up_in_finite_time_misses_the_tolerance(float32):
+    """x' = x^2 from 1 ends at t = 1."""
+    network = je.DelayedNetwork.from_weights([[1]], 0, decay=0, activation=jnp.square)
+    assert_close(end(network, 1, [0.9]), 10, 1e-3)
+    with pytest.warns(je.NumericalWarning, match="tolerance_not_met"):
+        je.simulate(network, 1, [2])
+
+
 def test_traced_delays_give_the_right_answer_or_a_code():
     delays = jnp.array([0.7, 7.0, 700.0, -0.1, jnp.nan])
     run = jax.jit(jax.vmap(lambda p: je.simulate(oscillator(p), HISTORY, [800.0])))(delays)
