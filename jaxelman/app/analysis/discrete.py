@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from ...core.results import Reason
-from ...dynamics.attractors.regimes import Regime, follow
+from ...dynamics.attractors.attractor import Regime
+from ...dynamics.attractors.regimes import follow
 from ...dynamics.orbits.orbit import Orbit
 from ...dynamics.orbits.periodic import periodic_orbit
 from ...dynamics.stability.floquet import Spectrum, floquet
