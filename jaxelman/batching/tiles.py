@@ -118,7 +118,7 @@ def update_in_tiles(
     batch: Batch,
     record: Record,
     lanes: int,
-    pending: Bool[Array, "*batch"] | None = None,
+    pending: Bool[Array, "*batch"] | Int[Array, "*batch"] | None = None,
     most_turns: int | Array = _ANY_TURNS,
 ) -> Record:
     """Update a record of each member, again and again until that member is finished.
@@ -132,7 +132,8 @@ def update_in_tiles(
         batch: The members' arguments.
         record: Arrays whose leading axes are those of the batch.
         lanes: The size of a tile.
-        pending: The members to work on, if not all.
+        pending: The members to work on, if not all. Whole numbers say roughly how long each takes,
+            so that members alike share tiles, and 0 leaves one out.
         most_turns: Stop after this many calls of `work`. The record must then show who is left.
     """
     shape, count = batch.shape, batch.size
@@ -140,10 +141,8 @@ def update_in_tiles(
         return record
     record = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[len(shape) :]), record)
     pending = None if pending is None else pending.ravel()
-    if count <= lanes:
-        record = _update_one_tile(work, batch, record, lanes, pending, most_turns)
-    else:
-        record = _update_from_queue(work, batch, record, lanes, pending, most_turns)
+    update = _update_one_tile if count <= lanes else _update_from_queue
+    record = update(work, batch, record, lanes, pending, most_turns)
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), record)
 
 
@@ -171,10 +170,18 @@ def _update_one_tile(
         _, wanted, turns = carry
         return wanted.any() & (turns < most_turns)
 
-    wanted = jnp.ones(lanes, bool) if pending is None else pending[members]
+    wanted = jnp.ones(lanes, bool) if pending is None else pending[members] != 0
     start = _record_tile(record, members), wanted, jnp.int32(0)
     tile = jax.lax.while_loop(unfinished, turn, start)[0]
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0)[: batch.size], tile)
+
+
+def _in_order(pending: Array) -> Int[Array, " count"]:
+    """The pending members first."""
+    if pending.dtype == bool:
+        return jnp.flatnonzero(pending, size=len(pending)).astype(jnp.int32)
+    last = jnp.iinfo(pending.dtype).max
+    return jnp.argsort(jnp.where(pending > 0, pending, last)).astype(jnp.int32)
 
 
 def _update_from_queue(
@@ -214,11 +221,8 @@ def _update_from_queue(
 
     queue, waiting = jnp.arange(count, dtype=jnp.int32), jnp.int32(count)
     if pending is not None:
-        waiting = pending.sum(dtype=jnp.int32)
-        queue = jax.lax.cond(
-            (waiting == 0) | (waiting == count),
-            lambda: queue,
-            lambda: jnp.flatnonzero(pending, size=count).astype(jnp.int32),
-        )
+        waiting = jnp.count_nonzero(pending).astype(jnp.int32)
+        is_mixed = pending.min() != pending.max()
+        queue = jax.lax.cond(is_mixed, _in_order, lambda _: queue, pending)
     start = record, queue, jnp.int32(0), waiting, jnp.int32(0)
     return jax.lax.while_loop(unfinished, turn, start)[0]

@@ -47,10 +47,10 @@ class Stage(enum.IntEnum):
 
     finished = 0
     transient = 1
-    newton = 2
+    tests = 2
     measure = 3
-    first_test = 4
-    later_tests = 5
+    newton = 4
+    measure_settled = 5  # as `measure`, for the many runs that settle at once
 
 
 def first_true(
@@ -64,6 +64,14 @@ def first_true(
 def first_verdict(verdicts: Sequence[tuple[ArrayLike, Regime]]) -> Int[Array, "..."]:
     """The code of the first regime whose condition holds."""
     return first_true(verdicts, Regime.unresolved)
+
+
+def wobble_limit(tolerance: Tolerance, size: Array) -> Array:
+    """How far from an orbit a run can close at a multiple of the orbit's period.
+
+    It is far where a multiplier is near -1, as only a cubic term then shrinks the wobble.
+    """
+    return 4 * tolerance.rtol ** (1 / 3) * size + tolerance.atol
 
 
 def nudged(state: State, scales: State, tolerance: Tolerance, share: float) -> State:

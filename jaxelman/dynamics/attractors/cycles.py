@@ -20,7 +20,7 @@ from ..stability.multipliers import generic_basis
 from ..stability.structure import MAX_ANALYSED, survey
 from ..system import Lanes, Mask, PeriodicSystem, State
 from ..tolerance import Tolerance, as_units, entry_scales
-from .attractor import NEUTRAL_EXPONENT, Attractor, Regime, Stage, nudged
+from .attractor import NEUTRAL_EXPONENT, Attractor, Regime, Stage, nudged, wobble_limit
 from .windows import SHORT_RETURN
 
 _MAX_ARNOLDI_PASSES = 32
@@ -33,6 +33,7 @@ _WEAK_CONTRACTION = 0.1
 _ROUNDING_MARGIN = 16
 # Large enough to leave an unstable orbit within the transient, and too small to look like chaos.
 _NUDGE = 1e-3
+_SHORT_CHAIN = 3  # a delay line in so small a state is too short to pass for a loop
 
 
 class Trial(NamedTuple):
@@ -91,7 +92,10 @@ class Examiner(NamedTuple):
         attractor, trial = candidate.attractor, candidate.trial
         multiple, diverged = attractor.multiple, attractor.regime == Regime.diverged
         lap = self._lap(attractor, trial.divisor)
-        exponent, vector, is_sure = self._exponent(attractor, trial, as_units(lap.scales))
+        has_divisor = (lap.divisor > 0) & (trial.multiple == 0)
+        # A cycle that may be replaced needs no exponent yet, and may be long.
+        wanted = attractor._replace(multiple=jnp.where(has_divisor, 0, multiple))
+        exponent, vector, is_sure = self._exponent(wanted, trial, as_units(lap.scales))
         attractor = attractor._replace(
             exponent=jnp.select([multiple > 0, diverged], [exponent, jnp.nan], attractor.exponent),
             residual=jnp.where(multiple > 0, lap.residual, jnp.nan),
@@ -108,7 +112,7 @@ class Examiner(NamedTuple):
             stage=jnp.full_like(candidate.stage, Stage.newton),
         )
         decided = where_lanes(is_sure, self._decide(candidate, start), candidate)
-        decided = where_lanes((lap.divisor > 0) & (trial.multiple == 0), shorter, decided)
+        decided = where_lanes(has_divisor, shorter, decided)
         return where_lanes(multiple == 0, _finished(candidate, attractor.regime), decided)
 
     def _decide(self, candidate: Candidate, start: State) -> Candidate:
@@ -171,7 +175,7 @@ class Examiner(NamedTuple):
     ) -> tuple[Lanes, State, Mask]:
         state, n = attractor.state, len(attractor.state)
         kept = None
-        if 2 < n <= MAX_ANALYSED:
+        if _SHORT_CHAIN < n <= MAX_ANALYSED:
             steps = jnp.maximum(attractor.multiple.max() * self.system.period, 1)
             kept = survey(self.system, state, steps)[1]
         generic = generic_basis(n, 1, 1, state.dtype)[:, 0]
@@ -187,8 +191,7 @@ class Examiner(NamedTuple):
         first, multiple, lanes = attractor.state, attractor.multiple, len(attractor.multiple)
         is_counted = (multiple > 0) | (attractor.regime == Regime.diverged)
         periods = jnp.where(is_counted, multiple, self.sample_periods)
-        # Where a multiplier is near -1, only a cubic term shrinks the wobble that doubles a period.
-        near = 4 * self.tolerance.rtol ** (1 / 3) * peak(first) + self.tolerance.atol
+        near = wobble_limit(self.tolerance, peak(first))
 
         def step(state: State, u: Array) -> tuple[State, Array]:
             following, y = self.system.step(state, u)
@@ -217,10 +220,11 @@ class Examiner(NamedTuple):
         scales = entry_scales(lambda v: self.system.push_vector(before, v, u)[1], sizes)
         return _Lap((high - low) / 2, scales, peak(end - first), divisor)
 
-    def correct(self, candidate: Candidate, scales: State) -> Candidate:
+    def correct(self, candidate: Candidate) -> Candidate:
         """Newton's method for an orbit of the candidate's periods, from the candidate's state."""
         attractor, trial = candidate.attractor, candidate.trial
-        multiple, size = attractor.multiple, peak(scales)
+        multiple, scales = attractor.multiple, attractor.scales
+        size = peak(scales)
         emphasis, units = self.tolerance.emphasis(scales, size), as_units(scales)
         allowed = self._rounding(size, multiple * self.system.period)
 

@@ -35,10 +35,8 @@ from .windows import Watcher, Window, window_periods
 # In random networks of up to 32 neurons, over 99% of the runs that ever settle have done so by
 # then.
 TRANSIENT = 16384
-# The tiles of the stages that few members reach, for larger networks and for small ones.
-_FEW_LANES, _FEW_LANES_IF_SMALL, _SMALL = 8, 24, 8
-# Cycles are grouped at these numbers of periods, so that no long one holds up a tile of short ones.
-_LENGTH_GROUPS = 1, 2, 3, 9, 65
+# The tiles for the stages that few members reach, and that hardly any do.
+_FEW_LANES, _FEWEST_LANES = 24, 8
 # A measurement goes round a cycle about this many times.
 _LAPS = 8
 
@@ -82,10 +80,9 @@ class _RegimeJob(AbstractJob):
 
     @property
     def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
-        by_stage = {Stage.newton: self._correct, Stage.measure: self._measure}
-        return tuple(
-            by_stage.get(stage, functools.partial(self._watch, stage)) for stage in Stage if stage
-        )
+        watch, examine = self._watch, self._examine
+        methods = {Stage.transient: watch, Stage.tests: watch}
+        return tuple(functools.partial(methods.get(each, examine), each) for each in Stage if each)
 
     def begin(self, batch: Batch) -> Work:
         plan = plan_tiles(batch, self.size, self.period)
@@ -101,7 +98,7 @@ class _RegimeJob(AbstractJob):
         attractor, window, trial = batch.map(self._unstarted)
         attractor = attractor._replace(state=runs.state, multiple=runs.found.astype(jnp.int32))
         notes = window._replace(state=runs.state), trial._replace(is_exact=runs.found)
-        stage = jnp.where(runs.found, Stage.measure, Stage.transient).astype(jnp.int8)
+        stage = jnp.where(runs.found, Stage.measure_settled, Stage.transient).astype(jnp.int8)
         return Work(attractor, stage, notes)
 
     def _unstarted(
@@ -116,9 +113,12 @@ class _RegimeJob(AbstractJob):
 
     def _plan(self, batch: Batch, stage: Stage) -> TilePlan:
         plan = plan_tiles(batch, self.size, self.period)
-        if stage in (Stage.newton, Stage.later_tests):
-            return plan.narrowed(_FEW_LANES_IF_SMALL if self.size < _SMALL else _FEW_LANES)
-        return plan
+        is_common = stage in (Stage.transient, Stage.measure_settled)
+        return (
+            plan
+            if is_common
+            else plan.narrowed(_FEWEST_LANES if stage == Stage.newton else _FEW_LANES)
+        )
 
     def _watch(self, stage: Stage, batch: Batch, work: Work) -> Work:
         """Take the runs that are furthest behind through a window, or a slice of it."""
@@ -142,42 +142,31 @@ class _RegimeJob(AbstractJob):
         )
         return Work(attractor, stages, (window, trial))
 
-    def _measure(self, batch: Batch, work: Work) -> Work:
-        def measure(examiner: Examiner, record: tuple, start: Array) -> Candidate:
-            return examiner.measure(record[0], start)
-
-        return self._examine(Stage.measure, measure, batch, work, ())
-
-    def _correct(self, batch: Batch, work: Work) -> Work:
-        def correct(examiner: Examiner, record: tuple, start: Array) -> Candidate:
-            return examiner.correct(*record)
-
-        return self._examine(Stage.newton, correct, batch, work, (work.notes[0].scales,))
-
-    def _examine(
-        self, stage: Stage, method: Callable, batch: Batch, work: Work, more: tuple
-    ) -> Work:
-        """Apply a method of `Examiner` to the group of the shortest cycles that wait for it."""
+    def _examine(self, stage: Stage, batch: Batch, work: Work) -> Work:
+        """Measure or correct the candidates that wait for it, the shortest first."""
         plan, (window, trial) = self._plan(batch, stage), work.notes
         sample_periods = window_periods(self.transient, self.period, 1)
-        multiple, waiting = work.answer.multiple, work.waits_for(stage)
-        group = (multiple[..., None] >= np.array(_LENGTH_GROUPS)).sum(-1)
-        waiting &= group == jnp.where(waiting, group, len(_LENGTH_GROUPS)).min()
-        laps = jnp.where(multiple > 0, _LAPS * multiple, sample_periods)
-        turns = plan.per_slice(self.period) // jnp.where(waiting, laps, 1).max()
+        multiple = work.answer.multiple
+        # Tiles are filled in this order, so no long cycle holds up a tile of short ones.
+        periods = jnp.where(multiple > 0, _LAPS * multiple, sample_periods)
+        periods = jnp.where(work.waits_for(stage), periods, 0)
+        mean = periods.sum(dtype=jnp.float32) / jnp.count_nonzero(periods)
+        turns = (plan.per_slice(self.period) / mean).astype(jnp.int32)
 
         def turn(
-            record: tuple, network: AbstractNetwork, inputs: Array, start: Array
-        ) -> tuple[tuple, Mask]:
+            candidate: Candidate, network: AbstractNetwork, inputs: Array, start: Array
+        ) -> tuple[Candidate, Mask]:
             examiner = Examiner(PeriodicSystem.of(network, inputs), self.tolerance, sample_periods)
-            candidate = method(examiner, record, start)
-            return (candidate, *record[1:]), candidate.stage == stage
+            if stage == Stage.newton:
+                candidate = examiner.correct(candidate)
+            else:
+                candidate = examiner.measure(candidate, start)
+            return candidate, candidate.stage == stage
 
-        candidate = Candidate(
-            work.answer, trial, jnp.asarray(work.stage), window.state, window.stage
-        )
-        candidate, *_ = update_in_tiles(
-            turn, batch, (candidate, *more), plan.lanes, waiting, jnp.maximum(turns, 1)
+        stages = jnp.asarray(work.stage)
+        candidate = Candidate(work.answer, trial, stages, window.state, window.stage)
+        candidate = update_in_tiles(
+            turn, batch, candidate, plan.lanes, periods, jnp.maximum(turns, 1)
         )
         notes = window._replace(state=candidate.run_state), candidate.trial
         return Work(candidate.attractor, candidate.stage, notes)

@@ -22,7 +22,7 @@ from ...batching.tiles import where_lanes
 from ..stability.multipliers import generic_basis
 from ..system import PeriodicSystem
 from ..tolerance import Tolerance, as_units, entry_scales
-from .attractor import Attractor, Regime, Stage, first_true, first_verdict, nudged
+from .attractor import Attractor, Regime, Stage, first_true, first_verdict, nudged, wobble_limit
 
 # The windows' lengths, as doublings of the first.
 _DOUBLINGS = 0, 1, 2, 3, 4, 5, 3, 4, 5, 6, 7
@@ -34,6 +34,8 @@ _SYMMETRY_BREAK, _ROUNDINGS = 2, 8
 _CHAOTIC_GROWTH = 10
 # On a torus its weighted growth is below this. A run that settles like 1/√t shows at least 0.1.
 _TORUS_GROWTH = 0.03
+# A run that contracts by the exponential of this in one window will close with no Newton steps.
+_CLOSES_SOON = 4
 _STEADY = 0.05  # by this share the extent of a torus may differ between windows
 # A run goes round a torus if its nearest return takes more periods than this, or if that return
 # drifts, over the window, by this share of the run's extent.
@@ -56,29 +58,27 @@ class Window(NamedTuple):
     high: Array
     return_periods: Array  # after how many the run first closed, or else came nearest to `first`
     return_gap: Array
+    gap_before: Array  # of the nearest return before that one
     tangent: Array
     growth: Array  # the logarithm of the factor by which the tangent grew
     weighted_growth: Array
     # From the window before:
     scales: Array
     extent: Array
-    was_neutral: Array
+    last_growth: Array  # weighted
+    was_closed: Array
 
     @classmethod
     def before_the_first(cls, state: Array) -> Self:
         """For one member."""
         count, zero, zeros = jnp.int32(0), jnp.zeros((), state.dtype), jnp.zeros_like(state)
-        run = count, count, state, state, zeros, zeros, zeros, count, zero
-        return cls(*run, zeros, zero, zero, zeros, zeros, jnp.bool(False))
+        run = count, count, state, state, zeros, zeros, zeros, count, zero, zero
+        return cls(*run, zeros, zero, zero, zeros, zeros, zero + jnp.nan, jnp.bool(False))
 
     @property
     def stage(self) -> Int[Array, "..."]:
         """The stage in which this window is watched. After the last, only the outputs are left."""
-        cases = [
-            (self.index < _FIRST_TEST, Stage.transient),
-            (self.index == _FIRST_TEST, Stage.first_test),
-            (self.index <= _LAST, Stage.later_tests),
-        ]
+        cases = [(self.index < _FIRST_TEST, Stage.transient), (self.index <= _LAST, Stage.tests)]
         return first_true(cases, Stage.measure)
 
 
@@ -120,6 +120,7 @@ class Watcher(NamedTuple):
             high=state,
             return_periods=jnp.zeros_like(window.periods),
             return_gap=zero + jnp.inf,
+            gap_before=zero + jnp.inf,
             tangent=jnp.where(abs(window.tangent) > 0, window.tangent, seed),
             growth=zero,
             weighted_growth=zero,
@@ -157,6 +158,7 @@ class Watcher(NamedTuple):
                 high=jnp.maximum(old.high, state),
                 return_periods=jnp.where(is_nearest, old.periods + 1, old.return_periods),
                 return_gap=jnp.where(is_nearest, gap, old.return_gap),
+                gap_before=jnp.where(is_nearest, old.return_gap, old.gap_before),
             )
 
         return jax.lax.fori_loop(jnp.int32(0), periods, period, window)
@@ -170,19 +172,27 @@ class Watcher(NamedTuple):
         regime = first_verdict([(overflowed, Regime.diverged)])
         following = window._replace(index=window.index + 1, periods=jnp.zeros_like(window.periods))
         multiple, state, settles = window.return_periods, window.state, False
-        if self.has_tangent:
+        if not self.has_tangent:
+            # These wait: a run that nears an orbit from alternate sides, and so first closes at a
+            # multiple of its period, and a long cycle, which may well be rounded chaos.
+            wobbles = window.gap_before <= wobble_limit(self.tolerance, peak(window.first))
+            following = following._replace(was_closed=closed)
+            closed &= (~wobbles | window.was_closed) & (multiple <= _SHORT_CYCLE)
+        else:
             verdict = self._test(window, length)
             # Chaos and tori come back to within the tolerance too, by chance.
             by_chance = (verdict != Regime.unresolved) & (multiple > _SHORT_CYCLE)
             regime = jnp.where(overflowed | (closed & ~by_chance), regime, verdict)
-            settles = window.weighted_growth < -_TORUS_GROWTH
+            settles = jnp.maximum(window.weighted_growth, window.last_growth) < -_TORUS_GROWTH
+            settles &= (window.weighted_growth > -_CLOSES_SOON) | (window.index >= _LAST - 1)
             # Near a period doubling, the nearest return takes twice the orbit's period.
             halves = ~closed & (window.index % 2 == 0) & (multiple % 2 == 0)
             multiple = jnp.where(halves & (multiple <= _SHORT_CYCLE), multiple // 2, multiple)
             growth = jnp.where(regime == Regime.chaotic, window.growth, window.weighted_growth)
             attractor = attractor._replace(exponent=growth / (length * self.system.period))
-            is_neutral = abs(window.weighted_growth) < 10 * _TORUS_GROWTH
-            following = following._replace(extent=window.high - window.low, was_neutral=is_neutral)
+            following = following._replace(
+                extent=window.high - window.low, last_growth=window.weighted_growth
+            )
         is_known = regime != Regime.unresolved
         stage = first_true(
             [(is_known | closed, Stage.measure), (settles, Stage.newton)], following.stage
@@ -191,6 +201,7 @@ class Watcher(NamedTuple):
             regime=regime,
             multiple=jnp.where(~is_known & (closed | settles), multiple, 0),
             state=state,
+            scales=window.scales,
         )
         return following, attractor, stage
 
@@ -212,7 +223,9 @@ class Watcher(NamedTuple):
         )
         # A run that only moves away is nearest to its first state after one period.
         comes_back = window.return_periods > 1
-        is_neutral = window.was_neutral & (abs(weighted) < _TORUS_GROWTH)
+        is_neutral = (abs(window.last_growth) < 10 * _TORUS_GROWTH) & (
+            abs(weighted) < _TORUS_GROWTH
+        )
         drifts_off = (window.index == _LAST) & (swelling > _SWELLING) & (weighted > -_TORUS_GROWTH)
         return first_verdict(
             [

@@ -152,6 +152,7 @@ def test_a_traced_nan_is_a_result_code():
         ({"guess": [0.0, 0.0]}, "guess has shape"),
         ({"cycle": [[0.0], [0.0]]}, "cycle has shape"),
         ({"guess": [0.0], "cycle": [[0.0]]}, "guess and cycle"),
+        ({"guess": [0.0], "settled_only": True}, "takes start, not guess"),
         ({"rtol": -1}, "rtol is -1"),
         ({"max_periods": 0}, "max_periods is 0"),
         ({"inputs": np.zeros((3, 1, 1))}, "do not broadcast"),
@@ -160,3 +161,11 @@ def test_a_traced_nan_is_a_result_code():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         je.periodic_orbit(neuron([0.5, 0.6]), **{"inputs": [[0.0]], **arguments})
+
+
+def test_a_search_can_give_up_where_the_run_does_not_settle():
+    network = je.Elman.from_weights([[[0.5]], [[-1]], [[2]]], [[1]], activation="identity")
+    with pytest.warns(je.NumericalWarning, match="2 of 3 failed"):
+        orbit = je.periodic_orbit(network, column(1), settled_only=True)
+    assert [*map(int, orbit.result)] == [0, je.Reason.not_converged, je.Reason.diverged]
+    assert_allclose(orbit.states[:, 0, 0], [2, np.nan, np.nan])
