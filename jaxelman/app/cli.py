@@ -58,10 +58,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app(arguments, prog_name="jaxelman")
 
 
-def _print_version(wanted: bool) -> None:
+def _print_version(wanted: bool) -> bool:
     if wanted:
         print(f"jaxelman {__version__}")
         raise typer.Exit
+    return wanted
 
 
 @app.callback()

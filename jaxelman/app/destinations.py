@@ -46,7 +46,7 @@ def destinations(run: Run, found: Equilibria, delay: float = 0.0) -> Int[np.ndar
     """
     ts, success = np.asarray(run.ts), np.asarray(run.success)
     ends = np.where(success, UNSETTLED, FAILED)
-    start = tail_start(ts[-1], delay)
+    start = tail_start(float(ts[-1]), delay)
     if not len(found) or start < 0:
         return ends
     # Where all equilibria agree in a neuron, they say nothing of its scale.

@@ -22,6 +22,7 @@ from .threads import core_count, in_threads, stop_if_cancelled
 from .tiles import on_cpu, select
 
 Indices = Int[np.ndarray, " members"]
+MemberArrays = Sequence[Array | np.ndarray]  # those that all members share stay on the host
 Answers = dict[str, np.ndarray]  # each with a first axis of members
 Solve = Callable[[range], Iterator[tuple[Indices, Answers]]]
 Keep = Callable[[Indices, Answers], None]

@@ -119,7 +119,7 @@ def _npy(path: Path) -> Document:
         return {"inputs": _numpy_array("inputs", file)}
 
 
-def _numpy_array(name: str, file: IO[bytes]) -> np.ndarray:
+def _numpy_array(name: str, file: IO[bytes] | zipfile.ZipExtFile) -> np.ndarray:
     try:
         return np.lib.format.read_array(file, allow_pickle=False)
     except (ValueError, MemoryError):

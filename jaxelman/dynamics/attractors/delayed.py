@@ -7,7 +7,7 @@ counts only if a run from a nudged copy of it comes back. Otherwise that run dec
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import equinox as eqx
@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ...batching.batches import Batch
 from ...batching.closures import Closure
-from ...batching.devices import Indices, map_members
+from ...batching.devices import Indices, MemberArrays, map_members
 from ...batching.programs import bounded_jit
 from ...batching.threads import stop_if_cancelled
 from ...core.checks import float_dtype
@@ -67,14 +67,14 @@ class InitialValueProblem(eqx.Module):
     history: Float[Array, " n"] | Closure
 
     @classmethod
-    def of(cls, network: AbstractDelayedNetwork, history: ArrayLike | Callable) -> Self:
+    def of(cls, network: AbstractDelayedNetwork, history: ArrayLike | Sequence | Callable) -> Self:
         require_delayed(network)
         size, dtype, activation = network.size, float_dtype(network, history), None
         if not network.activation.is_built_in:
             activation = Closure.trace(network.activation, jax.ShapeDtypeStruct((size,), dtype))
             network = replace(network, activation=as_activations("activation", "identity", size))
 
-        def state(value: ArrayLike) -> Array:
+        def state(value: ArrayLike | Sequence) -> Array:
             state = per_neuron("history", value, size, dtype)
             if state.ndim > 1:
                 axes = state.shape[:-1]
@@ -125,7 +125,7 @@ class _Observed(NamedTuple):
 
 
 def follow_delayed(
-    build: Callable[[list[Array]], InitialValueProblem],
+    build: Callable[[MemberArrays], InitialValueProblem],
     batch: Batch,
     members: Indices,
     wanted: int,
@@ -212,11 +212,11 @@ class _DelayedSearch:
         )
         self.regime[piece] = regime
         has_failed = seen.code != Reason.success
-        # On a continuum the first run's end stands. Elsewhere the stiller run's does.
-        is_stiller = came_back & (seen.swing[:, -1] / 2 <= self.amplitude[piece]).all(1)
-        is_confirmation = is_equilibrium & ~went_elsewhere & ~is_stiller
-        is_news = has_overflowed | ~(has_failed | is_confirmation)
-        self.end[piece[is_news]] = seen.end[is_news]
+        # On a continuum the nudge has moved the state, so the first rest stands.
+        is_displaced = is_equilibrium & ~came_back & ~went_elsewhere
+        end = np.where(is_displaced[:, None], self.rest[piece], seen.end)
+        is_news = has_overflowed | ~has_failed
+        self.end[piece[is_news]] = end[is_news]
         self.amplitude[piece[is_news]] = seen.swing[is_news, -1] / 2
 
         to_nudge = at_rest & ~was_nudged
@@ -249,7 +249,7 @@ def _runs_away(seen: _Observed) -> np.ndarray:
 
 
 def _observe(
-    build: Callable[[list[Array]], InitialValueProblem],
+    build: Callable[[MemberArrays], InitialValueProblem],
     batch: Batch,
     members: Indices,
     nudged: Float[np.ndarray, "members n"],
@@ -260,7 +260,7 @@ def _observe(
     shares = np.sort(1 - np.arange(_TIMES_A_QUARTER) * _GOLDEN % 1)
     ts = (length / 4 * (np.arange(1, 4)[:, None] + shares)).ravel()
 
-    def run(arrays: list[Array], nudged: Array) -> _Observed:
+    def run(arrays: MemberArrays, nudged: Array) -> _Observed:
         problem = build(arrays)
         history = functools.partial(_history, problem, nudged)
         history = history if isinstance(problem.history, Closure) else history(None)

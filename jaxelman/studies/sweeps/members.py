@@ -5,23 +5,27 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from operator import ne
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import on_host
 from ...core.checks import as_array, float_dtype
 from ...core.fields import trainable
-from ...dynamics.arguments import as_network
+from ...dynamics.arguments import NetworkLike, as_network
 from ...models.base import AbstractModel
 from ...models.delayed import AbstractDelayedNetwork
 
-MAX_MEMBERS = 2**31 - 1
+Network = NetworkLike | AbstractDelayedNetwork
+# A discrete network's inputs, or a delayed one's history.
+Drive = ArrayLike | Sequence | Callable[[Array], ArrayLike]
+Build = Callable[..., tuple[Network, Drive]]
+
+MAX_MEMBERS = 2**31 - 1  # solvers count them in int32
 _TRACING_NOTE = (
     "sweep_grid calls build with a traced number for each name in the grid. Draw with jax.random, "
     "index jax.numpy arrays, and loop outside the sweep over whatever changes a shape."
@@ -33,7 +37,7 @@ class SweepMembers:
     """`build(**arguments)` gives one member's network and inputs. The batch is on the host."""
 
     batch: Batch
-    build: Callable[..., Any]
+    build: Build
     coords: dict[str, np.ndarray]
 
     @property
@@ -52,7 +56,7 @@ class SweepMembers:
     def is_grid(self) -> bool:
         return self.build is not _as_given
 
-    def make(self, arrays: Sequence) -> tuple[Any, Any]:
+    def make(self, arrays: Sequence) -> tuple[Network, Drive]:
         try:
             built = self.build(**self.batch.unpack(list(arrays)))
         except TypeError as error:
@@ -82,12 +86,14 @@ def _require_count(shape: tuple[int, ...]) -> None:
         )
 
 
-def _as_given(network: Any, inputs: Any) -> tuple[Any, Any]:
+def _as_given(network: Network, inputs: Drive) -> tuple[Network, Drive]:
     return network, inputs
 
 
 def batch_members(
-    networks: Any, inputs: Any, coords: Mapping[str, Sequence | ArrayLike] | None
+    networks: Network | Sequence[Network],
+    inputs: Drive,
+    coords: Mapping[str, Sequence | ArrayLike] | None,
 ) -> SweepMembers:
     """The members of a network with batch axes, or of a list of networks."""
     listed = list(networks) if isinstance(networks, list | tuple) else [networks]
@@ -153,9 +159,7 @@ def _as_axes(argument: str, axes: Mapping[str, Sequence | ArrayLike]) -> dict[st
     return arrays
 
 
-def grid_members(
-    build: Callable[..., Any], grid: Mapping[str, Sequence | ArrayLike]
-) -> SweepMembers:
+def grid_members(build: Build, grid: Mapping[str, Sequence | ArrayLike]) -> SweepMembers:
     """The members that `build` makes of each point of a grid."""
     if not callable(build):
         raise TypeError(f"build is a {type(build).__name__}, but a function was expected")

@@ -16,11 +16,12 @@ from jaxtyping import Array, Float, PyTree
 
 from ...batching.batches import Batch
 from ...batching.closures import Closure
+from ...batching.devices import MemberArrays
 from ...batching.programs import program, signature
 from ...batching.workload import Workload, workload
 from ...core.checks import float_dtype
 from ...core.internals import is_reentrant
-from ...dynamics.arguments import as_network, state_size
+from ...dynamics.arguments import NetworkLike, as_network, state_size
 from ...dynamics.attractors.delayed import InitialValueProblem
 from ...dynamics.attractors.starts import random_starts
 from ...dynamics.system import flat_step
@@ -28,7 +29,7 @@ from ...models.base import AbstractNetwork, flatten_state
 from ...models.delayed import AbstractDelayedNetwork
 from ...models.traced import trace_network
 from ...proofs.contraction.estimate import contraction
-from .members import SweepMembers
+from .members import Drive, Network, SweepMembers
 from .options import SweepOptions
 
 Columns = dict[str, Array]
@@ -64,12 +65,12 @@ class Recipe(eqx.Module):
         """Trace the user's functions as they behave right now, and check what they return."""
         states = []
 
-        def member(arrays: list[Array], state: Array | None) -> tuple[Batch, Columns]:
+        def member(arrays: MemberArrays, state: Array | None) -> tuple[Batch, Columns]:
             network, inputs = members.make(arrays)
-            is_delayed = isinstance(network, AbstractDelayedNetwork)
-            built, further = (_delayed if is_delayed else _discrete)(
-                options, network, inputs, state
-            )
+            if isinstance(network, AbstractDelayedNetwork):
+                built, further = _delayed(options, network, inputs, state)
+            else:
+                built, further = _discrete(options, network, inputs, state)
             states.append(_state_type(built.unpack()))
             return built, further
 
@@ -88,13 +89,13 @@ class Recipe(eqx.Module):
     def further_types(self) -> dict[str, jax.ShapeDtypeStruct]:
         return self.closure.result_shapes[1]
 
-    def build(self, arrays: list[Array]) -> dict[str, Any]:
+    def build(self, arrays: MemberArrays) -> dict[str, Any]:
         """The solver's arguments."""
         if not self.closure.program.jaxpr.eqns:  # a compiled program would only copy the arrays
             return self._built(arrays).unpack()
         return _compiled(Recipe._built, self, arrays).unpack()
 
-    def further(self, arrays: list[Array], state: Float[Array, " n"]) -> Columns:
+    def further(self, arrays: MemberArrays, state: Float[Array, " n"]) -> Columns:
         """The columns that the options add."""
         return _compiled(Recipe._further, self, arrays, state) if self.further_types else {}
 
@@ -106,17 +107,17 @@ class Recipe(eqx.Module):
         """A hash of the user's code and values, which is the same in another process."""
         return Closure.trace(self._essence, list(self.arrays), self.state).digest()
 
-    def _call(self, arrays: list[Array], state: Array | np.ndarray) -> tuple[Batch, Columns]:
+    def _call(self, arrays: MemberArrays, state: Array | np.ndarray) -> tuple[Batch, Columns]:
         takes_state = len(self.closure.program.jaxpr.invars) > len(arrays)
         return self.closure(arrays, state if takes_state else None)
 
-    def _built(self, arrays: list[Array]) -> Batch:
+    def _built(self, arrays: MemberArrays) -> Batch:
         return self._call(arrays, np.zeros(self.state.shape, self.state.dtype))[0]
 
-    def _further(self, arrays: list[Array], state: Array) -> Columns:
+    def _further(self, arrays: MemberArrays, state: Array) -> Columns:
         return self._call(arrays, state)[1]
 
-    def _essence(self, arrays: list[Array], state: Array) -> PyTree:
+    def _essence(self, arrays: MemberArrays, state: Array) -> PyTree:
         """Arrays that depend on all of the user's that a row does, with no solver in between."""
         built, further = self._call(arrays, state)
         return built.arrays, jax.tree.leaves(_step(built, state)), further
@@ -161,7 +162,7 @@ def _state_type(arguments: dict[str, Any]) -> jax.ShapeDtypeStruct:
 
 
 def _discrete(
-    options: SweepOptions, network: Any, inputs: Any, state: Array | None
+    options: SweepOptions, network: NetworkLike, inputs: Any, state: Array | None
 ) -> tuple[Batch, Columns]:
     if options.duration is not None:
         raise ValueError("duration is for delayed networks; for others, set transient")
@@ -188,7 +189,7 @@ def _discrete(
 
 
 def _delayed(
-    options: SweepOptions, network: AbstractDelayedNetwork, history: Any, state: Array | None
+    options: SweepOptions, network: AbstractDelayedNetwork, history: Drive, state: Array | None
 ) -> tuple[Batch, Columns]:
     if SweepOptions(measure=options.measure, duration=options.duration) != options:
         raise ValueError("a sweep of delayed networks has only the options duration and measure")
@@ -207,7 +208,7 @@ def refuse_names(taken: set[str]) -> None:
     raise ValueError(f"measure returned {sorted(taken)}, which the table has; use other names")
 
 
-def measured(options: SweepOptions, network: Any, inputs: Any, state: PyTree) -> Columns:
+def measured(options: SweepOptions, network: Network, inputs: Drive, state: PyTree) -> Columns:
     """The columns that the user's `measure` gives."""
     if options.measure is None:
         return {}

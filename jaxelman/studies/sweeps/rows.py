@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from ...batching.devices import Answers, Indices, map_members
+from ...batching.devices import Answers, Indices, MemberArrays, map_members
 from ...batching.jobs import Cost
 from ...batching.programs import bounded_jit
 from ...batching.tiles import own_bytes
@@ -111,7 +111,7 @@ class _DiscreteRows(AbstractRows):
         rows = map_members(self._row, self.members.batch, members)
         yield members[: len(chunk)], {name: column[: len(chunk)] for name, column in rows.items()}
 
-    def _row(self, arrays: list[Array]) -> Columns:
+    def _row(self, arrays: MemberArrays) -> Columns:
         built = self.recipe.build(arrays)
         network, inputs = built["network"], built["inputs"]
         attractors = follow(network, inputs, built["starts"], self.options.transient)
@@ -130,7 +130,7 @@ class _DelayedRows(AbstractRows):
         return Cost(self._member_bytes(), _DELAYED_FLOPS)
 
     def compute(self, size: int, chunk: range) -> Iterator[tuple[Indices, Answers]]:
-        def build(arrays: list[Array]) -> InitialValueProblem:
+        def build(arrays: MemberArrays) -> InitialValueProblem:
             return self.recipe.build(arrays)["problem"]
 
         batch, members = self.members.batch, self._padded(size, chunk)

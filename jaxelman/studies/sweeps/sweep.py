@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ...core.checks import as_count
 from ...core.contexts import standard_modes
 from ...core.progress import progress as progress_bar
 from .blocks import Blocks
-from .members import SweepMembers, batch_members, grid_members
+from .members import Build, Drive, Network, SweepMembers, batch_members, grid_members
 from .options import SweepOptions
 from .rows import rows_of
 from .store import Store
@@ -30,8 +30,8 @@ _FEW_BLOCKS, _LARGE_BLOCK = 256, 2**15
 
 @standard_modes
 def sweep(
-    networks: Any,
-    inputs: Any,
+    networks: Network | Sequence[Network],
+    inputs: Drive,
     store: str | os.PathLike | None = None,
     *,
     coords: Mapping[str, Sequence | ArrayLike] | None = None,
@@ -78,7 +78,7 @@ def sweep(
 
 @standard_modes
 def sweep_grid(
-    build: Callable[..., tuple[Any, Any]],
+    build: Build,
     grid: Mapping[str, Sequence | ArrayLike],
     store: str | os.PathLike | None = None,
     *,

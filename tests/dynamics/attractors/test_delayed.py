@@ -21,6 +21,7 @@ NEURONS = {
     "on an unstable focus": (-2, 2, 1, 0, 0, "oscillating"),
     "on a saddle": (2, 2, 1, 0, 0, "equilibrium"),
     "on a stable rest": (-2, 0.5, 1, 0, 0, "equilibrium"),
+    "integrator": (0, 1, 0, 0, 0.5, "equilibrium"),
     "drift": (0, 1, 0, 0.1, 0.5, "diverged"),
 }
 
@@ -39,8 +40,8 @@ def test_each_run_is_as_long_as_its_network_needs(precision):
     assert table.regime.to_series().to_dict() == {name: row[-1] for name, row in NEURONS.items()}
     amplitudes = table.output_amplitude.sel(case=["long delay", "longer delay"])
     assert_allclose(amplitudes, ROOT, atol=1e-3)
-    ends = table.end.sel(case=["slow neuron", "on a saddle", "on a stable rest"])
-    assert_allclose(ends[:, 0], [ROOT, ROOT, 0], atol=1e-3)
+    ends = table.end.sel(case=["slow neuron", "on a saddle", "on a stable rest", "integrator"])
+    assert_allclose(ends[:, 0], [ROOT, ROOT, 0, 0.5], atol=1e-3)
 
 
 def test_a_given_duration_that_is_too_short_resolves_nothing():
