@@ -18,7 +18,7 @@ from jaxelman.studies.design.arguments import as_problem
 from jaxelman.studies.design.design import solve
 from jaxelman.studies.design.problem import DesignProblem
 from jaxelman.studies.design.search import Budget, RoundJob, open_search
-from jaxelman.studies.optimise.descent import Point
+from jaxelman.studies.optimise.descent import Evaluation
 
 from .timing import best_times, print_header, print_row
 
@@ -46,8 +46,8 @@ class BurnIn(DesignProblem):
         slope, (residuals, end) = differentiate(loss_of, has_aux=True)(x)
         loss, warm = residuals @ residuals, warm._replace(state=end)
         if self.second_order:
-            return Point(x, loss, 2 * residuals @ slope, 2 * slope.T @ slope, warm)
-        return Point(x, loss, slope, None, warm)
+            return Evaluation(x, loss, 2 * residuals @ slope, 2 * slope.T @ slope, warm)
+        return Evaluation(x, loss, slope, None, warm)
 
 
 def planted(seed, gain, alpha, drive):

@@ -37,19 +37,19 @@ def plan_tiles(batch: Batch, size: int, period: int, matrices: int = 0) -> TileP
     # The innermost loop reads the weights, or a few matrices and their products, and some states.
     hot = max(weights, 8 * matrices * size * size * itemsize) + 4 * size * itemsize
     total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
-    return TilePlan(lane_count(batch.size, hot, total), _step_flops(batch, size))
+    return TilePlan(lane_count(batch.size, hot, total), step_flops(batch, size))
 
 
 def cost_of_steps(
     batch: Batch, size: int, kept: int, steps: float, first_steps: float | None = None
 ) -> Cost:
     """The cost of a member that takes `steps` steps of its network, and keeps `kept` states."""
-    flops = _step_flops(batch, size)
+    flops = step_flops(batch, size)
     first_flops = None if first_steps is None else first_steps * flops
     return Cost(own_bytes(batch) + 8 * size * kept, steps * flops, first_flops)
 
 
-def _step_flops(batch: Batch, size: int) -> int:
+def step_flops(batch: Batch, size: int) -> int:
     """A multiplication and an addition for each weight, and an activation for each state."""
     network = Batch.of(network=(batch.unpack()["network"], None))
     pairs = zip(network.arrays, network.shapes, strict=True)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -29,29 +29,23 @@ _SLICES_IN_ONE_PIECE = 4
 Unroll = Callable[..., tuple[PyTree, PyTree]]
 
 
-def step_flops(network: PyTree) -> int:
-    """Roughly the operations in one step of one network: two for each number that it holds."""
-    batch = Batch.of(network=(network, None))
-    return _step_flops([array.shape for array in batch.arrays], batch.ranks)
-
-
-def _step_flops(shapes: Sequence[tuple[int, ...]], ranks: Sequence[int]) -> int:
-    pairs = zip(shapes, ranks, strict=True)
-    return _STEP_OVERHEAD + 2 * sum(math.prod(shape[len(shape) - rank :]) for shape, rank in pairs)
-
-
 @functools.lru_cache(maxsize=256)
-def piece_length(shapes: tuple[tuple[int, ...], ...], ranks: tuple[int, ...]) -> int:
+def piece_length(
+    shapes: tuple[tuple[int, ...], ...], ranks: tuple[int, ...], code_flops: float = 0
+) -> int:
     """How many steps of a batch's run may pass before Python has a turn, to hear Ctrl-C.
 
     Args:
         shapes: Those of the batch's arrays, of which the inputs come first.
         ranks: Their ranks for one member.
+        code_flops: The operations of a step, if the user wrote it.
     """
     batch_axes = (shape[: len(shape) - rank] for shape, rank in zip(shapes, ranks, strict=True))
     members = max(math.prod(np.broadcast_shapes(*batch_axes)), 1)
-    flops = members * _step_flops(shapes[1:], ranks[1:])
-    return max(_SLICES_IN_ONE_PIECE * SLICE_FLOPS // flops, 1)
+    arrays = zip(shapes[1:], ranks[1:], strict=True)
+    weights = sum(math.prod(shape[len(shape) - rank :]) for shape, rank in arrays)
+    flops = members * (_STEP_OVERHEAD + max(2 * weights, code_flops))
+    return max(int(_SLICES_IN_ONE_PIECE * SLICE_FLOPS / flops), 1)
 
 
 def unroll_in_pieces(

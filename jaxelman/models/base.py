@@ -126,13 +126,13 @@ class AbstractNetwork(AbstractModel):
         inputs = type(self).as_inputs(self, inputs, dtype)
         if state is not None:
             state = type(self).as_state(self, "state", state, dtype)
-        network = self
-        if runs_user_code(self):
-            from .traced import trace_network  # which builds on this class
+        if not runs_user_code(self):
+            return _unroll(self, inputs, state)
+        from .traced import code_flops, trace_network  # which builds on this class
 
-            network = trace_network(self, inputs, own_unroll=True)
+        traced = trace_network(self, inputs, own_unroll=True)
         in_pieces = type(self).unroll is AbstractNetwork.unroll  # another is traced for one length
-        return _unroll(network, inputs, state, in_pieces)
+        return _unroll(traced, inputs, state, in_pieces, code_flops(traced))
 
     def __hash__(self) -> int:
         # `jax.jit(network)` hashes its function, and the arrays in a network cannot be hashed.
@@ -149,9 +149,11 @@ class AbstractNetwork(AbstractModel):
             for leaf, declared in zip(leaves, declarations(self, Declaration()), strict=True)
         )
 
-    def unroll(self, inputs: Float[Array, "time r *lanes"], state: PyTree) -> tuple[PyTree, PyTree]:
+    def unroll(
+        self, inputs: Float[Array | np.ndarray, "time r *lanes"], state: PyTree
+    ) -> tuple[PyTree, PyTree]:
         """`__call__` for one network, with checked arguments: one `step` after another."""
-        state, outputs = jax.lax.scan(lambda state, u: self.step(state, u), state, inputs)
+        state, outputs = jax.lax.scan(lambda s, u: self.step(s, u), state, jnp.asarray(inputs))
         return outputs, state
 
     def as_inputs(self, inputs: Any, dtype: np.dtype) -> Float[Array, "*batch time r"]:
@@ -254,12 +256,17 @@ def unroll_by_parts(
 
 
 def _unroll(
-    network: AbstractNetwork, inputs: Array, state: Array | None, in_pieces: bool
+    network: AbstractNetwork,
+    inputs: Array,
+    state: Array | None,
+    in_pieces: bool = True,
+    code_flops: float = 0,
 ) -> tuple[PyTree, PyTree]:
     """Run a batch. If it may be run `in_pieces`, a long eager run is."""
     batch = Batch.of(inputs=(inputs, 2), network=(network, None), state=(state, 1))
     (structure, shapes), eager = signature(batch), not is_transformed()
-    if in_pieces and eager and inputs.shape[-2] > (length := piece_length(shapes, batch.ranks)):
+    length = piece_length(shapes, batch.ranks, code_flops)
+    if in_pieces and eager and inputs.shape[-2] > length:
 
         def go_on(piece: Array, last: PyTree | None) -> tuple[PyTree, PyTree]:
             start = state if last is None else _flatten_states(last, len(batch.shape))

@@ -314,7 +314,9 @@ class MAM(AbstractDelayedNetwork):
         start = sum(self.fields[:index])
         return slice(start, start + self.fields[index])
 
-    def split(self, states: Float[Array, "*batch n"]) -> tuple[Float[Array, "*batch _"], ...]:
+    def split(
+        self, states: Float[Array | np.ndarray, "*batch n"]
+    ) -> tuple[Float[Array, "*batch _"], ...]:
         """Cut states into one array for each field."""
         if np.shape(states)[-1:] != (self.size,):
             shape = np.shape(states)

@@ -122,7 +122,7 @@ class AbstractElman(AbstractNetwork):
         hidden, output = change(self.activation), change(self.output_activation)
         return replace(self, activation=hidden, output_activation=output)
 
-    def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Array]]:
+    def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Any]]:
         """The delayed links of the graph, and the context factors of their sources."""
         return {("hidden", "hidden", 1): self.A}, {"hidden": self.alpha}
 
@@ -330,7 +330,7 @@ class OHFElman(AbstractElman):
     ) -> dict[str, Float[Array, " _"]]:
         return super().variables(state, u) | {"yC": state[self.hidden_size :]}
 
-    def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Array]]:
+    def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Any]]:
         links, alphas = super()._feedback()
         return links | {("output", "output", 1): self.D}, alphas | {"output": self.gamma}
 

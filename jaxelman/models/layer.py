@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..batching.linalg import matvec
 from ..core.checks import as_array, require
 from .activations import Activations
 
 Product = Callable[[Array, Array], Array]
+Factor = Array | np.ndarray | np.floating | float  # one for each lane, if there are lanes
 Links = Iterable[tuple[Float[Array, "n _ *#lanes"] | None, Float[Array, "_ *#lanes"]]]
 
 
@@ -34,7 +35,7 @@ def net_input(
 
 
 def remember(
-    factor: Float[ArrayLike, "..."],
+    factor: Factor,
     context: Float[Array, "n *#lanes"],
     value: Float[Array, "n *#lanes"] | float,
 ) -> Float[Array, "n *#lanes"]:
@@ -42,7 +43,7 @@ def remember(
     return clip_factor(factor) * context + value
 
 
-def clip_factor(factor: Float[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
+def clip_factor(factor: Factor) -> Array:
     """Clip a context factor into [0, 1), where training may have pushed it out."""
     below_one = 1 - jnp.finfo(jnp.result_type(factor, float)).epsneg
     # jnp.clip would halve the gradient at 0, the classical network.

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, PyTree
 
 from ..batching.closures import Closure
 from ..batching.tiles import in_each_lane
+from ..batching.workload import workload
 from ..core.fields import Declaration, Ranked, construct, declarations, member_field, replace
 from .activations import NAMED, Activation, Activations
 from .base import AbstractNetwork, Network
@@ -230,6 +231,13 @@ class TracedStep(AbstractNetwork):
 
     def _run(self, name: str, *arguments: PyTree) -> PyTree:
         return self.programs[name](jax.tree.leaves(self.arrays), *arguments)
+
+
+def code_flops(network: AbstractNetwork) -> float:
+    """The operations in one step that the user wrote, whose loops its arrays give no hint of."""
+    if not isinstance(network, TracedStep):
+        return 0
+    return workload(network.programs["step"].program.jaxpr).flops
 
 
 def with_arrays(network: Network | PyTree, arrays: Arrays) -> Network:

@@ -240,7 +240,6 @@ def test_a_jordan_network_feeds_its_output_back():
         ([Link("y", "input", 1)], "y", "ends at the input"),
         ([Link("h", "h", -1)], "y", "delay of link h -> h is -1"),
         ([Link("h", "h", 10**9)], "y", "at most 1000000"),
-        ([Link("h", "h", 1.5)], "y", "whole number"),
         ([("h", "h", 1)], "y", r"Link\(source, target\) was expected"),
     ],
 )
@@ -251,6 +250,8 @@ def test_bad_graphs_are_refused(links, output, message):
 
 
 def test_bad_constructions_are_refused():
+    with pytest.raises(TypeError, match="whole number"):
+        LayeredNetwork(2, {"h": Layer(3)}, [Link("input", "h", 1.5)], "h", key=KEY)
     with pytest.raises(ValueError, match="input -> h has no weight, so a key"):
         LayeredNetwork(2, {"h": Layer(3)}, [Link("input", "h")], "h")
     with pytest.raises(ValueError, match="alpha of layer 'h' is 1.0"):

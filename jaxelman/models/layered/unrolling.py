@@ -27,8 +27,8 @@ _SMALL = 16
 # From so few sources, a product costs less inside a loop than storing its result for all time does.
 _THIN = 8
 
-# Links from earlier parts: their weights, and what they read at every time.
-Feeds = dict[Edge, tuple[Float[Array, "m n"], Float[Array, "time n"]]]
+# Links from earlier parts: their weights, with None for the identity, and what they read.
+Feeds = dict[Edge, tuple[Float[Array, "_ _"] | None, Float[Array, "time _"]]]
 
 
 class _Loop(NamedTuple):
@@ -50,7 +50,7 @@ class _Record:
     values: ByName
     contexts: ByName
 
-    def history(self, name: str) -> Float[Array, "depth+time n"]:
+    def history(self, name: str) -> Float[Array, "rows n"]:
         """A layer's contexts, oldest first, from those in the starting state onwards."""
         past = self.memories[name].reshape(self.graph.depths[name], -1)[::-1]
         return jnp.concatenate([past, self.contexts.get(name, self.values[name])])
@@ -152,7 +152,7 @@ def _scan(
     differentiated = slopes is not None or not _has_rule(graph, names)
     product = functools.partial(_vector_times, differentiated=differentiated)
     circuit = Circuit(graph, transposed, {}, loop.alphas, product)
-    columns = {edge: jnp.transpose(weight) for edge, (weight, _) in loop.feeds.items()}
+    columns = {edge: weight.T for edge, (weight, _) in loop.feeds.items() if weight is not None}
 
     def advance(memories: ByName, now: tuple) -> tuple[ByName, tuple]:
         drives, sources, slopes, leaks = now

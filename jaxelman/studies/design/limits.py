@@ -23,10 +23,10 @@ _POWER_MARGIN = 16  # roundings, so that the mean square keeps its limit however
 class Limits(eqx.Module):
     """`low <= u <= high`, `mean(u²) <= power`, and no harmonic but those `passed`."""
 
-    low: Inputs
-    high: Inputs
-    power: Float[Array, ""]
-    passed: Bool[Array, " harmonics"] | None
+    low: Float[Array | np.ndarray, "period r"]
+    high: Float[Array | np.ndarray, "period r"]
+    power: Float[Array | np.ndarray, ""]
+    passed: Bool[Array | np.ndarray, " harmonics"] | None
 
     @classmethod
     def of(

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ...batching.closures import Closure
@@ -21,7 +22,7 @@ from ...core.results import Result
 from ...dynamics.orbits.orbit import Orbit
 from ...dynamics.system import flat_step
 from ...models.base import AbstractNetwork, flatten_state
-from ..optimise.descent import Point
+from ..optimise.descent import Evaluation
 from ..optimise.sensitivity import Vector, as_rows, flat_run, orbit_jacobian
 from .limits import Inputs, Limits
 
@@ -49,12 +50,13 @@ class DesignProblem(eqx.Module):
     limits: Limits
     second_order: bool = eqx.field(static=True)
     target: Float[Array, "*#batch period m"] | None = member_field(2)
-    weights: Float[Array, "*#batch period m"] | None = member_field(2)
+    weights: Float[Array | np.ndarray, "*#batch period m"] | None = member_field(2)
 
     @property
     def target_power(self) -> Float[Array, ""]:
         """The loss of an output that is zero."""
-        return jnp.square(self.residuals(jnp.zeros((), self.limits.low.dtype))).sum()
+        assert self.target is not None
+        return jnp.square(self.residuals(jnp.zeros_like(self.target))).sum()
 
     @property
     def rest(self) -> Vector:
@@ -76,7 +78,7 @@ class DesignProblem(eqx.Module):
             return jnp.square(self.residuals(as_rows(orbit.outputs))).sum()
         return self.own_loss(orbit, u)
 
-    def evaluate(self, x: Vector, warm: WarmStart) -> Point:
+    def evaluate(self, x: Vector, warm: WarmStart) -> Evaluation:
         """The loss and its implicit derivatives. It is infinite if the orbit was lost."""
 
         def period_map(x: Vector, state: Vector) -> Vector:
@@ -94,7 +96,7 @@ class DesignProblem(eqx.Module):
         if self.second_order:
             residuals, rows = orbit_jacobian(residuals_from, x, warm.state)
             loss, gradient = residuals @ residuals, 2 * residuals @ rows
-            return Point(x, jnp.where(found, loss, jnp.inf), gradient, 2 * rows.T @ rows, warm)
+            return Evaluation(x, jnp.where(found, loss, jnp.inf), gradient, 2 * rows.T @ rows, warm)
         loss, (direct, by_state) = jax.value_and_grad(loss_from, (0, 1))(x, warm.state)
         _, pull = jax.vjp(period_map, x, warm.state)
         # An entry of the adjoint matters in proportion to the size of its state.
@@ -106,7 +108,7 @@ class DesignProblem(eqx.Module):
             eps**_ADJOINT_ACCURACY,
         )
         gradient, warm = direct + pull(adjoint.state)[0], warm._replace(inverse=adjoint.inverse.T)
-        return Point(x, jnp.where(found, loss, jnp.inf), gradient, None, warm)
+        return Evaluation(x, jnp.where(found, loss, jnp.inf), gradient, None, warm)
 
     def one_period(self, u: Inputs, state: Vector) -> tuple[Orbit, Vector]:
         """A period from `state`, taken for an orbit, and the state after it."""

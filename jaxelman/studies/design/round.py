@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from ..optimise.descent import FIRST_DAMPING, Descent, Point, advance, begin
+from ..optimise.descent import FIRST_DAMPING, Descent, Evaluation, advance, begin
 from ..optimise.sensitivity import Vector
 from .limits import Inputs, Pair
 from .problem import DesignProblem, WarmStart
@@ -148,7 +148,9 @@ def _centre_and_spread(problem: DesignProblem, u: Inputs) -> tuple[Vector, Float
     return centre, jnp.where(spread > 0, spread, 1)
 
 
-def _penalised(problem: DesignProblem, start: RoundStart, x: Vector, notes: _DescentNotes) -> Point:
+def _penalised(
+    problem: DesignProblem, start: RoundStart, x: Vector, notes: _DescentNotes
+) -> Evaluation:
     """The augmented Lagrangian over its stiffness, which rids it of the loss's own scale."""
     _, loss, gradient, curvature, warm = problem.evaluate(x, notes.warm)
     slope = abs(gradient).max() + abs(loss) / len(x)
@@ -167,4 +169,4 @@ def _penalised(problem: DesignProblem, start: RoundStart, x: Vector, notes: _Des
     within = abs(x - problem.unknowns(start.inputs)).max() <= start.radius
     loss = jnp.where(within, loss / stiffness + value, jnp.inf)
     notes = _DescentNotes(warm, stiffness, notes.age + 1)
-    return Point(x, loss, gradient / stiffness + push, curvature, notes)
+    return Evaluation(x, loss, gradient / stiffness + push, curvature, notes)

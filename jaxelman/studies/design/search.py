@@ -19,7 +19,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from ...batching.batches import Batch
 from ...batching.jobs import run
 from ...batching.programs import bounded_jit
-from ...batching.unroll import step_flops
 from ...core.contexts import is_transformed
 from ...core.fields import member_field
 from ...core.progress import progress
@@ -28,7 +27,7 @@ from ...dynamics.orbits.orbit import Orbit
 from ...dynamics.orbits.periodic import periodic_orbit
 from ...dynamics.stability.floquet import leading_exponent
 from ..optimise.descent import choose, pick
-from ..optimise.jobs import AbstractDescentJob, PausedDescents
+from ..optimise.jobs import AbstractDescentJob, PausedDescents, network_step_flops
 from ..optimise.sensitivity import as_rows
 from .limits import Inputs, Pair
 from .problem import DesignProblem
@@ -59,7 +58,7 @@ class Response(NamedTuple):
     exponent: Float[Array, ""]
 
 
-class Candidate(NamedTuple):
+class JudgedInput(NamedTuple):
     """An allowed input, with the response that it gets from rest."""
 
     inputs: Inputs
@@ -68,14 +67,14 @@ class Candidate(NamedTuple):
     loss: Float[Array, ""]  # infinite if there is no orbit
     usable: Bool[Array, ""]  # stable, and reached from rest
 
-    def beats(self, other: "Candidate", factor: float = 1) -> Bool[Array, "..."]:
+    def beats(self, other: "JudgedInput", factor: float = 1) -> Bool[Array, "..."]:
         return jnp.where(self.usable == other.usable, self.loss < factor * other.loss, self.usable)
 
 
 class _Restart(NamedTuple):
     """What one restart keeps between rounds. See `RoundStart` too."""
 
-    candidate: Candidate
+    candidate: JudgedInput
     shifts: Pair
     stiffness: Float[Array, ""]
     violation: Float[Array, ""]  # of the limits, in the last round
@@ -174,7 +173,7 @@ def _open(
 ) -> SearchState:
     def restart(u: Inputs) -> _Restart:
         zeros, far, no = jnp.zeros_like(u), jnp.full((), jnp.inf, u.dtype), jnp.bool(False)
-        unjudged = Candidate(u, problem.one_period(u, problem.rest)[0], far, far, no)
+        unjudged = JudgedInput(u, problem.one_period(u, problem.rest)[0], far, far, no)
         curvature = jnp.outer(zeros, zeros) if problem.second_order else None
         return _Restart(unjudged, (zeros, zeros), jnp.nan * far, far, far, curvature, no)
 
@@ -197,7 +196,7 @@ class RoundJob(AbstractDescentJob):
     @classmethod
     def of(cls, problem: DesignProblem, restarts: int) -> "RoundJob":
         period, unknowns = len(problem.limits.low), problem.limits.low.size
-        one_pass = period * step_flops(problem.network)
+        one_pass = period * network_step_flops(problem.network)
         flops = _PASSES_PER_STEP * one_pass
         if problem.second_order:
             flops += (unknowns + state_size(problem.network)) * one_pass + unknowns**3
@@ -290,10 +289,10 @@ def _conclude(
 
 def _update(
     problem: DesignProblem,
-    record: Candidate,
+    record: JudgedInput,
     restart: _Restart,
     end: RoundEnd,
-    new: Candidate,
+    new: JudgedInput,
     hopped: Array,
 ) -> _Restart:
     """One restart after its round."""
@@ -333,12 +332,12 @@ def _is_same_orbit(
     return jnp.all(abs(states[0] - first) <= allowed)
 
 
-def _judge(problem: DesignProblem, response: Response) -> Candidate:
+def _judge(problem: DesignProblem, response: Response) -> JudgedInput:
     inputs, orbit, exponent = response
     loss = problem.loss(orbit, inputs)
     valid = orbit.success & jnp.isfinite(loss)
     usable = valid & orbit.settled & (exponent < 0)
-    return Candidate(inputs, orbit, exponent, jnp.where(valid, loss, jnp.inf), usable)
+    return JudgedInput(inputs, orbit, exponent, jnp.where(valid, loss, jnp.inf), usable)
 
 
 def _best_restart(restarts: _Restart) -> _Restart:

@@ -89,7 +89,7 @@ def proved(network: Provable, rate: float) -> Provable:
 
 def inequalities(
     network: Provable, weightings: Vector, rate: Array | np.ndarray
-) -> list[Float[Array, "k k"]]:
+) -> list[Float[Array, "_ _"]]:
     """Matrices that are positive definite if the contexts and each loop contract at the rate."""
     matrices = [(1 - largest_factor(network) / rate).astype(rate.dtype).reshape(1, 1)]
     for loop, states in _loops(network, jnp):
@@ -105,7 +105,7 @@ def inequalities(
     return matrices
 
 
-def barrier(matrices: list[Float[Array, "k k"]]) -> Float[Array, ""] | float:
+def barrier(matrices: list[Float[Array, "_ _"]]) -> Float[Array, ""] | float:
     """`-log det`, which is NaN unless all are positive definite."""
     # Not by Cholesky: its solves, from several threads at once, can deadlock jaxlib's LAPACK.
     return -sum(jnp.log(jnp.linalg.eigvalsh(matrix)).sum() for matrix in matrices)

@@ -22,7 +22,6 @@ from jaxtyping import Array, Bool, Float, PyTree
 from ...batching.batches import Batch
 from ...batching.jobs import run
 from ...batching.programs import bounded_jit
-from ...batching.unroll import step_flops
 from ...core.checks import float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...dynamics.arguments import as_network, state_size
@@ -30,8 +29,8 @@ from ...dynamics.system import flat_step
 from ...models.base import AbstractNetwork, flatten_state
 from ...models.traced import trace_network
 from ...models.units import Units
-from ..optimise.descent import Descent, Point, advance, begin
-from ..optimise.jobs import AbstractDescentJob, PausedDescents
+from ..optimise.descent import Descent, Evaluation, advance, begin
+from ..optimise.jobs import AbstractDescentJob, PausedDescents, network_step_flops
 from ..optimise.sensitivity import Vector, as_records, as_rows, value_and_jacobian
 
 _STARTS, _MAX_STEPS = 12, 150
@@ -76,7 +75,7 @@ def estimate_state(
         traced = trace_network(network, inputs)
     batch = Batch.of(network=(traced, None), inputs=(inputs, 2), outputs=(outputs, 2))
     passes = _STARTS * (state_size(network) + 1)
-    job = _EstimateJob.sized(passes * inputs.shape[-2] * step_flops(traced), _MAX_STEPS)
+    job = _EstimateJob.sized(passes * inputs.shape[-2] * network_step_flops(traced), _MAX_STEPS)
     if not is_transformed():
         return network.unflatten_state(run(job, batch, progress).state)
     found = run(job, jax.lax.stop_gradient(batch))
@@ -117,7 +116,7 @@ class _Posterior(NamedTuple):
         predicted = as_rows(jax.lax.scan(step, self.state(x), self.inputs)[1])
         return ((predicted - self.outputs) / Units.of(self.outputs).scale).ravel()
 
-    def evaluate(self, x: Vector, prior_weight: Float[Array, ""]) -> Point:
+    def evaluate(self, x: Vector, prior_weight: Float[Array, ""]) -> Evaluation:
         """The loss above, with |r|² as the point's notes."""
         residuals, rows = value_and_jacobian(self.residuals, x)
         error = residuals @ residuals + len(residuals) * (4 * jnp.finfo(x.dtype).eps) ** 2
@@ -125,7 +124,7 @@ class _Posterior(NamedTuple):
         loss = (jnp.log(error) + prior_weight * len(x) / len(residuals) * jnp.log(spread)) / 2
         ridge = prior_weight / (len(residuals) * spread)
         curvature = rows.T @ rows / error + ridge * jnp.eye(len(x), dtype=x.dtype)
-        return Point(x, loss, residuals @ rows / error + ridge * x, curvature, error)
+        return Evaluation(x, loss, residuals @ rows / error + ridge * x, curvature, error)
 
 
 class _EstimateJob(AbstractDescentJob):
@@ -141,7 +140,7 @@ class _EstimateJob(AbstractDescentJob):
         limit = jnp.minimum(steps + self.slice_steps, _MAX_STEPS)
 
         def descend(descent: Descent, prior_weight: Array) -> Descent:
-            def objective(x: Vector, _: Array) -> Point:
+            def objective(x: Vector, _: Array) -> Evaluation:
                 return posterior.evaluate(x, prior_weight)
 
             return jax.lax.while_loop(
@@ -156,7 +155,7 @@ class _EstimateJob(AbstractDescentJob):
         return found, PausedDescents(descents, limit), goes_on
 
 
-def _best(posterior: _Posterior, points: Point, prior_weights: Vector) -> _Estimate:
+def _best(posterior: _Posterior, points: Evaluation, prior_weights: Vector) -> _Estimate:
     # With no more samples than unknowns, any data can be matched exactly.
     handicap = math.log(_HANDICAP) if posterior.outputs.size > len(posterior.centre) else jnp.inf
     best = jnp.where(prior_weights > 0, points.loss, points.loss + handicap).argmin()

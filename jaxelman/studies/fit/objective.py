@@ -29,7 +29,7 @@ from ...models.base import AbstractNetwork, flatten_state
 from ...models.offers import takes_units
 from ...models.traced import TracedActivations
 from ...models.units import Units
-from ..optimise.descent import Point
+from ..optimise.descent import Evaluation
 from ..optimise.sensitivity import Vector, as_rows, flat_run
 from . import contracting
 from .normal_equations import NormalEquations, on_orbit, run_equations
@@ -115,7 +115,7 @@ class Training(eqx.Module):
     def residuals(self, predicted: Outputs) -> Outputs:
         return (predicted - self.outputs) / self.units[1].scale
 
-    def evaluate(self, x: Vector, window: int) -> Point:
+    def evaluate(self, x: Vector, window: int) -> Evaluation:
         """The loss at `x`, with the mean squared error as the point's notes.
 
         The curvature comes from the first `window` steps of each sequence. With 0 there is none.
@@ -143,7 +143,7 @@ class Training(eqx.Module):
             along = response_gradient / jnp.sqrt(2 * response + jnp.finfo(x.dtype).tiny)
             curvature = (curvature + self.strength * jnp.outer(along, along)) / total
             curvature += jnp.diag(ridge) + self._barrier_curvature(x)
-        return Point(x, loss, gradient, curvature, error)
+        return Evaluation(x, loss, gradient, curvature, error)
 
     def _standard(self, network: Any) -> Any:
         return scale_contexts(network.in_units(*(units.inverse for units in self.units)), 1)

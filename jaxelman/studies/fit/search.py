@@ -179,5 +179,5 @@ def _fresh_descent(x: Vector, window: int) -> Descent:
 
 
 @compiled
-def _first_rows(starts: Float[np.ndarray, "restarts x"], window: int) -> Array:
+def _first_rows(starts: Float[Array, "restarts x"], window: int) -> Array:
     return jax.vmap(lambda x: ravel_pytree(_fresh_descent(x, window))[0])(starts)

@@ -29,7 +29,7 @@ _POWELL = 0.2  # the least share of the foreseen curvature that an update keeps,
 _BACKTRACK = 4  # how much a rejected step of L-BFGS is shortened
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
     """What an objective knows at one place. A loss that is not finite rules the place out."""
 
     x: Float[Array, " p"]
@@ -39,21 +39,21 @@ class Point(NamedTuple):
     notes: PyTree  # handed to the next evaluation, as a warm start is
 
 
-Objective = Callable[[Float[Array, " p"], PyTree], Point]
+Objective = Callable[[Float[Array, " p"], PyTree], Evaluation]
 
 
 class _Marquardt(NamedTuple):
     damping: Float[Array, ""]
     rejections: Int[Array, ""]
 
-    def propose(self, point: Point) -> Array:
+    def propose(self, point: Evaluation) -> Array:
         assert point.curvature is not None
         size, numbers = len(point.x), jnp.finfo(point.x.dtype)
         ridge = self.damping * jnp.trace(point.curvature) / size + numbers.tiny**0.5
         damped = point.curvature + ridge * jnp.eye(size, dtype=point.x.dtype)
         return -jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), point.gradient)
 
-    def learn(self, point: Point, trial: Point, accepted: Array) -> "_Marquardt":
+    def learn(self, point: Evaluation, trial: Evaluation, accepted: Array) -> "_Marquardt":
         step = trial.x - point.x
         promised = -step @ (point.gradient + point.curvature @ step / 2)  # pyright: ignore
         share = jnp.nan_to_num((point.loss - trial.loss) / promised, nan=1.0).clip(0, 1)
@@ -68,10 +68,10 @@ class _QuasiNewton(NamedTuple):
     length: Float[Array, ""]
     memory: optax.OptState
 
-    def propose(self, point: Point) -> Array:
+    def propose(self, point: Evaluation) -> Array:
         return -self.length * self.direction
 
-    def learn(self, point: Point, trial: Point, accepted: Array) -> "_QuasiNewton":
+    def learn(self, point: Evaluation, trial: Evaluation, accepted: Array) -> "_QuasiNewton":
         # Powell's damping keeps the curvature positive, which a line search would otherwise do.
         step, change = trial.x - point.x, trial.gradient - point.gradient
         foreseen = -self.length * point.gradient
@@ -88,7 +88,7 @@ class _QuasiNewton(NamedTuple):
 class Descent(NamedTuple):
     """The best point so far, and what the method remembers."""
 
-    point: Point
+    point: Evaluation
     method: _Marquardt | _QuasiNewton
     idle: Int[Array, ""]
 
@@ -111,7 +111,7 @@ def begin(
             _LBFGS.init(x),
         )
         curvature, method = None, _QuasiNewton(zeros, one, memory)
-    return Descent(Point(x, jnp.inf * one, zeros, curvature, notes), method, jnp.int32(0))
+    return Descent(Evaluation(x, jnp.inf * one, zeros, curvature, notes), method, jnp.int32(0))
 
 
 def advance(

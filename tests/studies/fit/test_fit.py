@@ -217,7 +217,7 @@ def test_the_normal_equations_agree_with_a_plain_jacobian():
 
     inputs, weights = (
         INPUTS[0, :35],
-        np.array([0.7, -0.7, 0.7, 0.7]),
+        jnp.array([0.7, -0.7, 0.7, 0.7]),
     )  # not a whole number of chunks
 
     def run(x, periods=1):
