@@ -1,24 +1,27 @@
 """Arguments whose leading axes broadcast to a batch of members."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from ..core.checks import is_concrete
-from ..core.fields import Declaration, declarations
+from ..core.fields import Declaration, Module, declarations
 
-_RANKS: dict[Any, tuple[int | None, ...]] = {}
+# An array, or whatever JAX puts in its place: a tracer, a shape, a symbolic zero or a flag.
+Leaf = Any
+
+_RANKS: dict[Hashable, tuple[int | None, ...]] = {}
 # Structures that differ only in their static fields have one hash, so a lookup tries them all.
 _RANKS_LIMIT = 128
 
 
-def _leaf_ranks(tree: PyTree, structure: Any, rank: int | None) -> tuple[int | None, ...]:
+def _leaf_ranks(tree: PyTree, structure: Hashable, rank: int | None) -> tuple[int | None, ...]:
     # Walking the fields costs more than solving a small network, so remember the answer.
     key = structure, rank
     ranks = _RANKS.get(key)
@@ -36,8 +39,9 @@ class Batch:
     It is a pytree of arrays alone, so it can cross `jax.jit` whatever else the arguments hold.
     """
 
-    def __init__(self, arrays: list[Array], ranks: tuple[int, ...], skeleton: Any):
-        self.arrays, self.ranks, self.skeleton = arrays, ranks, skeleton
+    def __init__(self, arrays: list[Leaf], ranks: tuple[int, ...], skeleton: Hashable):
+        self.arrays, self.ranks = arrays, ranks
+        self.skeleton: Any = skeleton  # for each argument: its name, structure and other leaves
 
     @classmethod
     def of(cls, **arguments: tuple[PyTree, int | None]) -> "Batch":
@@ -75,7 +79,7 @@ class Batch:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def replace(self, arrays: list[Any]) -> "Batch":
+    def replace(self, arrays: list[Leaf]) -> "Batch":
         return Batch(arrays, self.ranks, self.skeleton)
 
     def extend(self, name: str, tree: PyTree) -> "Batch":
@@ -86,7 +90,7 @@ class Batch:
         skeleton = *self.skeleton, (name, structure, (None,) * len(arrays))
         return Batch([*self.arrays, *arrays], self.ranks + ranks, skeleton)
 
-    def unpack(self, arrays: list | None = None) -> dict[str, PyTree]:
+    def unpack(self, arrays: list[Leaf] | None = None) -> dict[str, PyTree]:
         """The arguments by name, with `arrays` in place of their own if given."""
         supply = iter(self.arrays if arrays is None else arrays)
         return {
@@ -98,9 +102,10 @@ class Batch:
         """Call `function(**arguments)` for each member by `vmap`, copying no shared array."""
         shape = self.shape
 
-        def apply(*arrays: Array) -> PyTree:
+        def apply(*arrays: Leaf) -> PyTree:
             return function(**self.unpack(list(arrays)))
 
+        # One `vmap` for each batch axis. An array that lacks the axis is not mapped over it.
         padded = [(1,) * (len(shape) - len(own)) + own for own in self.shapes]
         for axis in reversed(range(len(shape))):
             in_axes = tuple(None if own[axis] == 1 else 0 for own in padded)
@@ -126,26 +131,26 @@ class Batch:
             )
             raise ValueError(f"the batch axes do not broadcast: {found}") from None
 
-    def tree_flatten(self) -> tuple[list[Array], Any]:
+    def tree_flatten(self) -> tuple[list[Leaf], tuple]:
         return self.arrays, (self.ranks, self.skeleton)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, arrays: Any) -> "Batch":
+    def tree_unflatten(cls, static: tuple, arrays: Iterable[Leaf]) -> "Batch":
         return cls(list(arrays), *static)
 
 
 def take_members(
-    result: eqx.Module, shape: tuple[int, ...], index: Any, shared: tuple[str, ...] = ()
-) -> Any:
+    result: Module, shape: tuple[int, ...], index: object, shared: tuple[str, ...] = ()
+) -> Module:
     """Index, as NumPy would, the batch axes `shape` that lead all but the `shared` fields."""
 
-    def take(path: tuple, leaf: Array) -> Array:
+    def take(path: tuple, leaf: Leaf) -> Leaf:
         return leaf if path[0].name in shared else _take(leaf, shape, shape, index)
 
     return jax.tree.map_with_path(take, result)
 
 
-def take_networks(networks: PyTree, index: Any) -> PyTree:
+def take_networks(networks: PyTree, index: object) -> PyTree:
     """Index the batch axes that a network's arrays broadcast to. Shared arrays stay shared."""
     batch = Batch.of(networks=(networks, None))
     if not batch.shape:
@@ -155,7 +160,9 @@ def take_networks(networks: PyTree, index: Any) -> PyTree:
     return batch.unpack(arrays)["networks"]
 
 
-def _take(array: Array, own: tuple[int, ...], shape: tuple[int, ...], index: Any) -> Array:
-    xp, size = np if is_concrete(index) else jnp, math.prod(own)
+def _take(array: Leaf, own: tuple[int, ...], shape: tuple[int, ...], index: Any) -> Leaf:
+    """Index an array with the batch axes `own` as if they were broadcast to `shape`."""
+    xp = np if is_concrete(index) else jnp
+    size = math.prod(own)
     rows = xp.broadcast_to(xp.arange(size).reshape(own), shape)[index]
     return array.reshape(size, *array.shape[len(own) :])[rows]

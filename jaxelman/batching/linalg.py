@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
 _MIN_SHARED = 12  # a shared matrix this wide is worth a library call
+_CLEARLY_BELOW_ONE = 0.9  # a norm that rounding cannot have brought down from 1
 
 
 def _pairwise(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
@@ -81,7 +82,11 @@ def peak(array: Float[Array, "... lanes"]) -> Float[Array, " lanes"]:
 
 
 def triangularize(matrix: Float[Array, "m p lanes"], columns: int) -> Float[Array, "m p lanes"]:
-    """Rotate the rows, until the first `columns` columns are upper triangular."""
+    """Rotate the rows, until the first `columns` columns are upper triangular.
+
+    These are Householder reflections. If their number is odd, the last row changes its sign, so
+    that the determinant is kept.
+    """
     m = len(matrix)
     if matrix.shape[-1] == 1 or columns > _MAX_ELIMINATED:
         return flip_last_row(*each_matrix(_reflect_rows, *jnp.split(matrix, [columns], axis=1)))
@@ -142,7 +147,7 @@ def diagonal(matrix: Float[Array, "n p lanes"]) -> Float[Array, "n lanes"]:
 def solve(
     matrix: Float[Array, "n n lanes"], right: Float[Array, "n p lanes"]
 ) -> Float[Array, "n p lanes"]:
-    """Solve systems that need no pivoting: triangular ones, or those near the identity."""
+    """Gauss-Jordan elimination with no pivoting, for systems that are triangular or near I."""
     n, _, lanes = right.shape
     if matrix.shape[-1] == 1 or n > _MAX_ELIMINATED:
         return each_matrix(jnp.linalg.solve, jnp.broadcast_to(matrix, (n, n, lanes)), right)
@@ -185,11 +190,11 @@ def contracts(matrix: Float[Array, "n n lanes"]) -> Bool[Array, " lanes"]:
 
     def undecided(carry: tuple) -> Array:
         count, _, bound = carry
-        return (count < squarings) & jnp.any((bound >= 0.9) & jnp.isfinite(bound))
+        return (count < squarings) & jnp.any((bound >= _CLEARLY_BELOW_ONE) & jnp.isfinite(bound))
 
     def square(carry: tuple) -> tuple:
         count, power, bound = carry
         power = matmul(power, power)
-        return count + 1, power, jnp.where(bound < 0.9, bound, norm(power))
+        return count + 1, power, jnp.where(bound < _CLEARLY_BELOW_ONE, bound, norm(power))
 
-    return jax.lax.while_loop(undecided, square, (0, matrix, norm(matrix)))[2] < 0.9
+    return jax.lax.while_loop(undecided, square, (0, matrix, norm(matrix)))[2] < _CLEARLY_BELOW_ONE

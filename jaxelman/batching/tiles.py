@@ -14,8 +14,11 @@ from .batches import Batch
 Record = TypeVar("Record")
 
 _CACHE_BYTES = 96 * 2**10  # what the innermost loop over a CPU tile should touch
-_CPU_TILE_BYTES = 32 * 2**20
-_ACCELERATOR_TILE_BYTES = 2**30
+# In a narrower tile XLA's cost for each operation dominates, and a wider one gains nothing more.
+_FEWEST_LANES, _MOST_LANES = 24, 248
+_VECTOR = 8  # the floats of 64 bits in the widest vector register
+# All that a tile holds: about a CPU's last cache, and a small share of an accelerator's memory.
+_CPU_TILE_BYTES, _ACCELERATOR_TILE_BYTES = 32 * 2**20, 2**30
 _MAX_VECTORISED_BYTES = 48 * 2**10  # a larger member fills the vector registers by itself
 _ANY_TURNS = 2**31 - 1
 
@@ -28,12 +31,14 @@ def lane_count(members: int, hot_bytes: int, total_bytes: int) -> int:
     """The size of a tile, given what a member's innermost loop touches and all that it holds."""
     if not on_cpu():
         return max(1, min(members, _ACCELERATOR_TILE_BYTES // total_bytes))
-    lanes = min(max(_CACHE_BYTES // hot_bytes, 24), 248, _CPU_TILE_BYTES // total_bytes)
-    if members <= 1 or lanes < 8 or hot_bytes > _MAX_VECTORISED_BYTES:
+    lanes = min(max(_CACHE_BYTES // hot_bytes, _FEWEST_LANES), _MOST_LANES)
+    lanes = min(lanes, _CPU_TILE_BYTES // total_bytes)
+    if members <= 1 or lanes < _VECTOR or hot_bytes > _MAX_VECTORISED_BYTES:
         return 1
-    vectors = math.ceil(members / math.ceil(members / lanes) / 8)
+    tiles = math.ceil(members / lanes)
+    vectors = math.ceil(members / tiles / _VECTOR)
     # An even count would give the rows of a tile the same few cache sets.
-    return 8 * (vectors | 1)
+    return _VECTOR * (vectors | 1)
 
 
 def own_bytes(batch: Batch) -> int:

@@ -18,7 +18,29 @@ class Declaration(NamedTuple):
 
 
 def member_field(rank: int | None, training: Training = "always", **options: Any) -> Any:
-    """Declare a field whose arrays have `rank` axes for one member, after any batch axes."""
+    """Declare a field whose arrays have `rank` axes for one member, after any batch axes.
+
+    Args:
+        rank: Such as 2 for a matrix. With None, the field has no batch axes.
+        training: When `trainable` picks it: "always", "never", or with its "alpha" or "delays".
+        **options: For `equinox.field`, such as a default.
+
+    Returns:
+        The field's declaration, to assign in the body of a network's class.
+
+    Example:
+        ```python
+        class Leak(je.AbstractNetwork):
+            rate: jax.Array = je.member_field(0)
+            rest_state = np.zeros(1)
+
+            def step(self, state, u):
+                return self.rate * state + u, state
+
+
+        assert Leak(jnp.array([0.5, 0.9])).batch_shape == (2,)
+        ```
+    """
     return eqx.field(metadata={"declaration": Declaration(rank, training)}, **options)
 
 
@@ -78,6 +100,15 @@ def trainable(network: PyTree, *, alpha: bool = False, delays: bool = False) -> 
         network: Any model, or a pytree that holds models.
         alpha: Train the context factors alpha and gamma too.
         delays: Train the delays too.
+
+    Returns:
+        The same structure, with True or False for each leaf.
+
+    Example:
+        ```python
+        chosen = je.trainable(je.Elman.from_weights([[0.5]], [[1.0]], alpha=0.3))
+        assert chosen.A and not chosen.alpha
+        ```
     """
     wanted = {"always": True, "alpha": alpha, "delays": delays, "never": False}
     leaves, structure = jax.tree.flatten(network)

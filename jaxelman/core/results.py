@@ -3,23 +3,39 @@
 import enum
 import inspect
 import warnings
-from typing import Any
+from collections.abc import Iterator
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, DTypeLike, Int, PyTree
 
 from .checks import is_concrete
 
 
 class NumericalWarning(RuntimeWarning):
-    """Some members of a batch failed. Their `result` says why."""
+    """Some members of a batch failed. Their `result` says why.
+
+    Example:
+        ```python
+        import warnings
+
+        integrator = je.Elman.from_weights([[1.0]], [[1.0]], activation="identity")
+        with warnings.catch_warnings(action="ignore", category=je.NumericalWarning):
+            assert not je.periodic_orbit(integrator, [[1.0]]).success
+        ```
+    """
 
 
 class Reason(enum.IntEnum):
-    """The outcomes that a `Result` can hold."""
+    """The outcomes that a `Result` can hold. Each has a `message`.
+
+    Example:
+        ```python
+        assert "without bound" in je.Reason.diverged.message
+        ```
+    """
 
     success = 0
     invalid = 1
@@ -56,7 +72,18 @@ _MESSAGES = {
 
 
 class Result(eqx.Module):
-    """One `Reason` for each member. Compare it with one, index it or print it."""
+    """One `Reason` for each member. Compare it with one, index it or print it.
+
+    Attributes:
+        code: The value of each member's `Reason`.
+
+    Example:
+        ```python
+        neuron = je.Elman.from_weights([[0.5]], [[1.0]], activation="identity")
+        result = je.periodic_orbit(neuron, [[1.0]]).result
+        assert result == je.Reason.success and result.counts() == {je.Reason.success: 1}
+        ```
+    """
 
     code: Int[Array, "*batch"]
 
@@ -69,22 +96,22 @@ class Result(eqx.Module):
         counts = np.bincount(np.ravel(np.asarray(self.code)))
         return {Reason(code): int(count) for code, count in enumerate(counts) if count}
 
-    def __eq__(self, other: Any) -> Bool[Array, "*batch"]:  # pyright: ignore
+    def __eq__(self, other: "Result | int") -> Bool[Array, "*batch"]:  # pyright: ignore
         return self.code == (other.code if isinstance(other, Result) else int(other))
 
-    def __ne__(self, other: Any) -> Bool[Array, "*batch"]:  # pyright: ignore
+    def __ne__(self, other: "Result | int") -> Bool[Array, "*batch"]:  # pyright: ignore
         return ~(self == other)
 
-    def __getitem__(self, index: Any) -> "Result":
+    def __getitem__(self, index: object) -> "Result":
         return Result(self.code[index])
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["Result"]:
         return map(Result, self.code)
 
     def __int__(self) -> int:
         return int(self.code)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.code, dtype, copy=copy)
 
     def __repr__(self) -> str:
