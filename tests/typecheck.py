@@ -3,7 +3,9 @@
 import typing
 
 import beartype
+import jax
 import jaxtyping
+import numpy as np
 
 
 def checked(function):
@@ -16,4 +18,6 @@ def checked(function):
     return beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))(function)
 
 
+# JAX takes a NumPy array wherever it takes one of its own.
+jaxtyping.Array = jax.Array | np.ndarray
 jaxtyping.install_import_hook("jaxelman", "tests.typecheck.checked")

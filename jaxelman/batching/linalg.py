@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree, Shaped
 
 _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
@@ -28,7 +28,7 @@ def _stored(finite: Array) -> Array:
     return finite / (1 + 0 * finite)
 
 
-def each_matrix(function: Callable[..., PyTree], *tiles: Float[Array, "... lanes"]) -> PyTree:
+def each_matrix(function: Callable[..., PyTree], *tiles: Float[Array, "... #lanes"]) -> PyTree:
     """Apply a library routine in each lane.
 
     On a CPU, jaxlib splits a batched LAPACK call among its threads and waits. Two such calls at
@@ -43,8 +43,8 @@ def each_matrix(function: Callable[..., PyTree], *tiles: Float[Array, "... lanes
 
 
 def matvec(
-    matrix: Float[Array, "m n *lanes"], vector: Float[Array, "n *lanes"]
-) -> Float[Array, "m *lanes"]:
+    matrix: Float[Array, "m n *#lanes"], vector: Float[Array, "n *#lanes"]
+) -> Float[Array, "m *#lanes"]:
     """`matrix @ vector`, with or without lanes, at full precision on every device."""
     n = len(vector)
     if matrix.ndim == 2:
@@ -58,21 +58,21 @@ def matvec(
 
 
 def matmul(
-    left: Float[Array, "m n lanes"], right: Float[Array, "n p lanes"]
-) -> Float[Array, "m p lanes"]:
+    left: Float[Array, "m n #lanes"], right: Float[Array, "n p #lanes"]
+) -> Float[Array, "m p #lanes"]:
     """The matrix product in each lane."""
     if left.shape[-1] == 1 or len(right) > _MAX_ELIMINATED:
         return jnp.einsum("ijl,jkl->ikl", left, right, precision="highest")
     return _pairwise(jnp.add, [left[:, j, None] * right[j] for j in range(len(right))])
 
 
-def identity(size: int, like: Float[Array, "... lanes"]) -> Float[Array, "size size lanes"]:
+def identity(size: int, like: Float[Array, "... #lanes"]) -> Float[Array, "size size #lanes"]:
     """Identity matrices with the lanes and dtype of `like`."""
     eye = jnp.eye(size, dtype=like.dtype)
     return jnp.broadcast_to(eye[..., None], (size, size, like.shape[-1]))
 
 
-def peak(array: Float[Array, "... lanes"]) -> Float[Array, " lanes"]:
+def peak(array: Float[Array, "... #lanes"]) -> Float[Array, " #lanes"]:
     """The largest absolute entry in each lane, or NaN if the lane holds one."""
     sizes = abs(array).reshape(-1, array.shape[-1])
     if len(sizes) <= _MAX_UNROLLED:
@@ -81,7 +81,7 @@ def peak(array: Float[Array, "... lanes"]) -> Float[Array, " lanes"]:
     return sizes.max(0) + 0 * sizes.sum(0)
 
 
-def triangularize(matrix: Float[Array, "m p lanes"], columns: int) -> Float[Array, "m p lanes"]:
+def triangularize(matrix: Float[Array, "m p #lanes"], columns: int) -> Float[Array, "m p #lanes"]:
     """Rotate the rows, until the first `columns` columns are upper triangular.
 
     These are Householder reflections. If their number is odd, the last row changes its sign, so
@@ -118,16 +118,16 @@ def _reflect_rows(left: Float[Array, "m k"], right: Float[Array, "m p"]) -> tupl
 
 
 def flip_last_row(
-    matrix: Float[Array, "m p lanes"], flip: Bool[Array, " lanes"] | bool
-) -> Float[Array, "m p lanes"]:
+    matrix: Float[Array, "m p #lanes"], flip: Bool[Array, " #lanes"] | bool
+) -> Float[Array, "m p #lanes"]:
     """Change the sign of the determinant in some lanes."""
     is_last = (jnp.arange(len(matrix)) == len(matrix) - 1)[:, None, None]
     return jnp.where(is_last & flip, -matrix, matrix)
 
 
 def orthonormalize(
-    matrix: Float[Array, "n p lanes"],
-) -> tuple[Float[Array, "n p lanes"], Float[Array, "p p lanes"]]:
+    matrix: Float[Array, "n p #lanes"],
+) -> tuple[Float[Array, "n p #lanes"], Float[Array, "p p #lanes"]]:
     """The thin QR factorisation in each lane."""
     n, p, lanes = matrix.shape
     if p == 1:
@@ -139,14 +139,14 @@ def orthonormalize(
     return rows[:p, p:].swapaxes(0, 1), rows[:p, :p]
 
 
-def diagonal(matrix: Float[Array, "n p lanes"]) -> Float[Array, "n lanes"]:
+def diagonal(matrix: Shaped[Array, "n p #lanes"]) -> Shaped[Array, "_ #lanes"]:
     """The main diagonal in each lane."""
     return jnp.diagonal(matrix).T
 
 
 def solve(
-    matrix: Float[Array, "n n lanes"], right: Float[Array, "n p lanes"]
-) -> Float[Array, "n p lanes"]:
+    matrix: Float[Array, "n n #lanes"], right: Float[Array, "n p #lanes"]
+) -> Float[Array, "n p #lanes"]:
     """Gauss-Jordan elimination with no pivoting, for systems that are triangular or near I."""
     n, _, lanes = right.shape
     if matrix.shape[-1] == 1 or n > _MAX_ELIMINATED:
@@ -162,8 +162,8 @@ def solve(
 
 
 def log_spectral_radius(
-    matrix: Float[Array, "n n lanes"], squarings: int
-) -> tuple[Float[Array, " lanes"], Float[Array, "n n lanes"]]:
+    matrix: Float[Array, "n n #lanes"], squarings: int
+) -> tuple[Float[Array, " #lanes"], Float[Array, "n n #lanes"]]:
     """By Gelfand's formula, `log ‖Mᵏ‖ / k` for a large k. Also return that power, rescaled."""
 
     def square(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -178,7 +178,7 @@ def log_spectral_radius(
     return total, power
 
 
-def contracts(matrix: Float[Array, "n n lanes"]) -> Bool[Array, " lanes"]:
+def contracts(matrix: Float[Array, "n n #lanes"]) -> Bool[Array, " #lanes"]:
     """Whether all eigenvalues lie clearly inside the unit circle: some power has a norm below 1.
 
     Unlike `log_spectral_radius`, this stops at the first such power, which is mostly the matrix.

@@ -36,7 +36,7 @@ def default_radius(
     key = jax.random.split(key)[0]
     periods = math.ceil(_PILOT_STEPS / 2 / len(inputs))
 
-    def period(_: int, state: Array) -> Array:
+    def period(_: Array, state: Array) -> Array:
         return jax.lax.scan(lambda s, u: (flat_step(network, s, u)[0], None), state, inputs)[0]
 
     def run(states: Array) -> Array:

@@ -158,7 +158,7 @@ def _converged(factors: _Factors, first: _Product) -> _Product:
     """Go round again until the blocks have parted."""
     eps = float(jnp.finfo(factors.states.dtype).eps)
 
-    def unfinished(carry: tuple[int, _Product]) -> Array:
+    def unfinished(carry: tuple[Array, _Product]) -> Array:
         count, product = carry
         cuts, coupling = _cuts(product)
         # Each pass weakens a coupling by its gap. Once that has run its course, only noise is left.
@@ -166,7 +166,7 @@ def _converged(factors: _Factors, first: _Product) -> _Product:
         fading = ~((count - 1) * gaps >= -math.log(eps))
         return (count < _MAX_PASSES) & jnp.any(cuts & (coupling > eps**_ACCURACY) & fading)
 
-    def again(carry: tuple[int, _Product]) -> tuple[int, _Product]:
+    def again(carry: tuple[Array, _Product]) -> tuple[Array, _Product]:
         return carry[0] + 1, _one_pass(factors, carry[1].basis)
 
     return jax.lax.while_loop(unfinished, again, (1, first))[1]

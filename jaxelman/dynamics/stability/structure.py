@@ -43,7 +43,7 @@ def balance(sizes: Matrix) -> State:
     Self-links count on both sides, so that a strong one-way link is brought down to their size.
     """
 
-    def sweep(_: int, units: State) -> State:
+    def sweep(_: Array, units: State) -> State:
         scaled = sizes * units / units[:, None]
         ratio = scaled.sum(1) / scaled.sum(0)
         # All entries move at once, so each takes half of the step that would balance it alone.
