@@ -179,7 +179,7 @@ class TracedStep(AbstractNetwork):
 
         rest, channels = network.rest_state, inputs.shape[-1]
         state = jax.tree.map(lambda leaf: like(*np.shape(leaf)), rest)
-        programs = {"step": trace(_typed_step, state, like(channels))}
+        programs = {"step": trace(checked_step, state, like(channels))}
         if offers(network, "linear_loop"):
             programs["linear_loop"] = trace(linear_loop)
         if own_unroll and type(network).unroll is not AbstractNetwork.unroll:
@@ -253,7 +253,7 @@ def _member_type(array: Ranked) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(whole.shape[batch_axes:], whole.dtype, weak_type=whole.weak_type)
 
 
-def _typed_step(network: AbstractNetwork, state: PyTree, u: Array) -> tuple[PyTree, PyTree]:
+def checked_step(network: AbstractNetwork, state: PyTree, u: Array) -> tuple[PyTree, PyTree]:
     """A step that is checked to return a state like the one that it got."""
     following, y = network.step(state, u)
     before, after = (jax.tree.map(jnp.shape, tree) for tree in (state, following))

@@ -16,7 +16,7 @@ from ...core.checks import as_array, as_count, as_sequence, float_dtype, is_conc
 from ...dynamics.arguments import as_network, state_size
 from ...dynamics.orbits.orbit import Orbit
 from ...models.base import AbstractNetwork, flatten_state
-from ...models.traced import trace_network
+from ...models.traced import checked_step, trace_network
 from ..optimise.sensitivity import output_size
 from .limits import Limits
 from .problem import DesignProblem
@@ -127,7 +127,7 @@ def _guess_channels(network: AbstractNetwork, dtype: np.dtype) -> int:
     """The number of inputs of a wrapped step, which does not declare it."""
 
     def step(u: Array) -> Array:
-        return flatten_state(network.step(network.rest_state, u))
+        return flatten_state(checked_step(network, network.rest_state, u))
 
     def accepts(size: int) -> bool:
         try:

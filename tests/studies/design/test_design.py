@@ -221,6 +221,7 @@ def test_a_batch_under_jit_in_float32(float32):
         (lambda s, u: (s + np.ones((3, 5)) @ u, s), 5),
         (lambda s, u: (s + u, s), 3),
         (lambda s, u: (s + u[0], s), 1),
+        (lambda s, u: (jnp.concatenate([s[:1], u]), s), 2),
         (lambda s, u: (s + u[0], s * u[1]), 2),
     ],
 )
