@@ -32,7 +32,7 @@ from .attractor import Regime
 # The first and the last run, in time scales. The last also spans 256 of the slowest decay's.
 _FIRST_RUN, _LAST_RUN, _LAST_RUN_IN_DECAYS = 64, 4096, 256
 _LENGTHENING = 4
-_MOST_STEPS = 2_000_000  # of a run whose length we chose: some tens of seconds for a tile
+_MOST_STEPS = 1_000_000  # of a run whose length we chose: some tens of seconds for a tile
 _STEPS_IF_GIVEN = 10_000_000
 _TIMES_A_QUARTER = 256  # these find a sine's extremes to 1e-4
 # Ten times `simulate`'s tolerance. A neuron that moves by less, on its own scale, is at rest.
