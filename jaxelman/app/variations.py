@@ -9,8 +9,9 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..files.model_files import Model
 from ..files.numbers import parse_number
-from ..models.base import AbstractModel, Parameter
+from ..models.base import Parameter
 from ..models.delayed import AbstractDelayedNetwork
+from ..studies.sweeps.members import Network
 from .analysis.output import table as text_table
 
 MAX_POINTS = 10**8  # a table of some 3 GB
@@ -60,13 +61,13 @@ def _require_range(name: str, values: np.ndarray, parameter: Parameter) -> None:
         raise ValueError(f"{name} must {allowed}")
 
 
-def builder(model: Model) -> Callable[..., tuple[AbstractModel, ArrayLike]]:
+def builder(model: Model) -> Callable[..., tuple[Network, ArrayLike]]:
     """The `build` function for `sweep_grid`."""
     parameters, drive = model.network.scalable_parameters(), _drive(model)
 
     def build(
         amplitude: ArrayLike = 1, offset: ArrayLike = 0, **others: Array
-    ) -> tuple[AbstractModel, ArrayLike]:
+    ) -> tuple[Network, ArrayLike]:
         network = model.network
         for name, value in others.items():
             network = parameters[name].apply(network, value)
