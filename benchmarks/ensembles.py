@@ -30,31 +30,33 @@ class Ensemble(NamedTuple):
     def on_device(self):
         return jax.device_put(self)
 
-    def networks(self):
-        return je.Elman.from_weights(self.A, self.B, alpha=ALPHA)
+    def networks(self, alpha=ALPHA):
+        return je.Elman.from_weights(self.A, self.B, alpha=alpha)
 
-    def solved(self, states):
+    def solved(self, states, alpha=ALPHA):
         """Which members' states close to within RESIDUAL, by NumPy's own arithmetic."""
         states = np.asarray(states)
-        following = ALPHA * states + np.tanh(states @ self.A.mT + self.u @ self.B.mT)
+        following = alpha * states + np.tanh(states @ self.A.mT + self.u @ self.B.mT)
         return abs(following - np.roll(states, -1, 1)).max((1, 2)) < RESIDUAL
 
 
-def period_map(A, B, u, state):
-    return jax.lax.scan(lambda s, u: (ALPHA * s + jnp.tanh(A @ s + B @ u), s), state, u)
+def period_map(A, B, u, state, alpha=ALPHA):
+    return jax.lax.scan(lambda s, u: (alpha * s + jnp.tanh(A @ s + B @ u), s), state, u)
 
 
-def optimistix_orbit(A, B, u):
+def optimistix_orbit(A, B, u, alpha=ALPHA):
     """Newton shooting from rest, for one network."""
     solution = optimistix.root_find(
-        lambda state, weights: period_map(*weights, state)[0] - state,
+        lambda state, weights: period_map(*weights, state, alpha)[0] - state,
         optimistix.Newton(rtol=RESIDUAL, atol=RESIDUAL),
         jnp.zeros(len(A)),
         (A, B, u),
         max_steps=30,
         throw=False,
     )
-    return period_map(A, B, u, solution.value)[1]
+    return period_map(A, B, u, solution.value, alpha)[1]
 
 
-optimistix_orbits = jax.jit(jax.vmap(optimistix_orbit, (0, 0, None)))
+@jax.jit
+def optimistix_orbits(A, B, u, alpha=ALPHA):
+    return jax.vmap(optimistix_orbit, (0, 0, None, None))(A, B, u, alpha)

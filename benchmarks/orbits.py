@@ -1,4 +1,4 @@
-"""Time `periodic_orbit` beside Numba and optimistix: python -m benchmarks.orbits [TABLE ...]"""
+"""Time `periodic_orbit` beside its rivals: python -m benchmarks.orbits [TABLE ...] [SEED]"""
 
 import sys
 import warnings
@@ -20,14 +20,14 @@ MILD_CASES = (3, 3, 100003), (5, 7, 30011), (8, 16, 20011), (16, 32, 5003), (32,
 STRONG_CASES = (3, 3, 20011), (4, 8, 10007), (8, 16, 2003), (32, 64, 41)
 
 
-def states_of(A, B, u):
-    return je.periodic_orbit(Ensemble(A, B, u).networks(), u).states
+def states_of(A, B, u, alpha=ALPHA):
+    return je.periodic_orbit(Ensemble(A, B, u).networks(alpha), u).states
 
 
-def fastest_numba(ensemble):
+def fastest_numba(ensemble, alpha=ALPHA):
     """The Numba rival, with the number of plain periods before Newton that suits it best."""
-    solve = compile_solver(ensemble.A.shape[1], INPUTS, ALPHA, RESIDUAL)
-    settings = {warm: partial(solve, *ensemble, warm) for warm in (0, 1, 2, 3, 5, 8, 30)}
+    solve = compile_solver(ensemble.A.shape[1], INPUTS, alpha, RESIDUAL)
+    settings = {warm: partial(solve, *ensemble, warm) for warm in (0, 1, 2, 3, 5, 8, 30, 3000)}
     times = best_times(settings, repeats=2, budget=0.2)
     return settings[min(times, key=times.get)]
 
@@ -55,6 +55,43 @@ def mild():
             times["numba"] / times["eager"],
             *(times["optimistix"] / times[name] for name in ("eager", "jit", "vmap")),
         )
+
+
+def random(seed=0, rows=16):
+    """Sizes, alpha and the rate of forgetting are drawn, so no row can be tuned to."""
+    print_header(
+        f"Random rows, seed {seed}",
+        *("n, N", "alpha", "rate", "networks", "µs each", "solved"),
+        *("× Numba", "× optimistix", "gradient over orbit, in jit"),
+    )
+    draws, ratios = np.random.default_rng(seed), []
+    for _ in range(rows):
+        n, period = (int(np.exp(draws.uniform(*np.log(span)))) for span in ((3, 129), (1, 257)))
+        # The eigenvalues of alpha + A fill a disc about alpha that reaches to `rate`.
+        rate = 1 - np.exp(draws.uniform(np.log(0.01), np.log(0.5)))
+        alpha = max(1 - (1 - rate) * draws.uniform(2, 4), 0)
+        count = int(np.clip(4e6 / (n * n * (period + 16)), 17, 20011))
+        ensemble = Ensemble.draw(n, period, count, rate - alpha)
+        arrays = ensemble.on_device()
+        slope = jax.grad(lambda *given: (states_of(*given) ** 2).sum(), (0, 1))
+        calls = {
+            "eager": partial(je.periodic_orbit, ensemble.networks(alpha), arrays.u),
+            "numba": fastest_numba(ensemble, alpha),
+            "optimistix": partial(optimistix_orbits, *arrays, alpha),
+            "jit": partial(jax.jit(states_of), *arrays, alpha),
+            "gradient": partial(jax.jit(slope), *arrays, alpha),
+        }
+        times = best_times(calls, repeats=5, budget=0.5)
+        over = [times[name] / times["eager"] for name in ("numba", "optimistix")]
+        ratios.append((*over, times["gradient"] / times["jit"]))
+        solved = ensemble.solved(calls["eager"]().states, alpha).mean()
+        print_row(
+            *(f"{n}, {period}", float(alpha), rate, count, times["eager"] / count * 1e6),
+            *(f"{solved:.1%}", *ratios[-1]),
+        )
+    ratios = np.array(ratios)
+    print_row("geometric mean", *[""] * 5, *np.exp(np.log(ratios).mean(0)))
+    print_row("worst", *[""] * 5, *ratios.min(0)[:2], ratios[:, 2].max())
 
 
 def strong():
@@ -139,5 +176,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", je.NumericalWarning)
     # A new process starts from its parent's peak memory, so that table comes first.
     tables = {table.__name__: table for table in (memory, single, mild, strong, gradient)}
-    for name in sys.argv[1:] or tables:
+    seeds = [int(word) for word in sys.argv[1:] if word.isdigit()]
+    tables["random"] = partial(random, *seeds)
+    for name in [word for word in sys.argv[1:] if not word.isdigit()] or tables:
         tables[name]()

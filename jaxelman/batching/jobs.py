@@ -125,24 +125,26 @@ def _run_slices(
     job: AbstractJob, batch: Batch, advance: Callable[[float], None], leave: int = 0
 ) -> tuple[PyTree, np.ndarray | tuple[()]]:
     """The answer, and the members that `begin` left unfinished if there are at most `leave`."""
-    shapes = signature(batch)
-    work: Work = program(_begin, (job,), shapes, True)(batch)
-    if work.stage is None:
-        return work.answer, ()
-    stages = np.array(work.stage).ravel()
-    if np.count_nonzero(stages) <= leave:
-        return work.answer, stages.nonzero()[0]
-    reported = 0.0
-    while stages.any():
+    work: Work = program(_begin, (job,), signature(batch), True)(batch)
+    left = () if work.stage is None else np.array(work.stage).ravel().nonzero()[0]
+    if len(left) <= leave:
+        return work.answer, left
+    return _finish_slices(job, batch, work, advance).answer, ()
+
+
+def _finish_slices(
+    job: AbstractJob, batch: Batch, work: Work, advance: Callable[[float], None]
+) -> Work:
+    shapes, reported = signature(batch), 0.0
+    while (stages := np.array(work.stage).ravel()).any():
         stop_if_cancelled()
         done = float(np.sum(stages == FINISHED if work.done is None else np.array(work.done)))
         advance(done - reported)
         reported = done
         stage = int(stages[stages != FINISHED].min())
         work = program(_resume, (job, stage), shapes, True, (1,))(batch, work)
-        stages = np.array(work.stage).ravel()
     advance(-reported)  # the caller counts what is finished
-    return work.answer, ()
+    return work
 
 
 def _run_in_chunks(

@@ -5,6 +5,7 @@ LAPACK takes one matrix at a time. Plain multiply-adds across the lanes vectoris
 
 from collections.abc import Callable, Sequence
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree, Shaped
@@ -55,6 +56,20 @@ def matvec(
         return (matrix * vector).sum(1)
     columns, entries = jnp.unstack(matrix, axis=1), jnp.unstack(vector)
     return _pairwise(jnp.add, [*map(jnp.multiply, columns, entries)])
+
+
+def transposed_storage(tree: PyTree) -> Callable[[], PyTree]:
+    """A function, to call inside a loop, that gives `tree` with its matrices stored transposed.
+
+    `W @ s` for a few vectors s is `S @ Wᵀ`, which XLA does twice as fast if Wᵀ is in row order.
+    """
+
+    def flip(leaf: PyTree) -> PyTree:
+        return leaf.T if isinstance(leaf, jax.Array) and leaf.ndim == 2 else leaf
+
+    arrays, rest = eqx.partition(jax.tree.map(flip, tree), eqx.is_array)
+    stored = eqx.combine(jax.lax.optimization_barrier(arrays), rest)
+    return lambda: jax.tree.map(flip, stored)
 
 
 def matmul(

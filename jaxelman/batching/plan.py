@@ -11,6 +11,18 @@ from .tiles import lane_count, on_cpu, own_bytes
 _FLOPS_PER_ENTRY = 30
 # However small a step is, XLA takes as long to start its operations as to do this many.
 _STEP_OVERHEAD_FLOPS = 1000
+# In a smaller network, shooting is cheap and a tile's written-out products are the faster.
+_LEAST_MINIBATCH_SIZE = 12
+# More states than this would not stay in a CPU's cache, so they go a tile at a time.
+_MINIBATCH_ENTRIES = 2**18
+# A product with this many rows runs at full speed, and its operands stay in the cache.
+_BLOCK_ROWS = 256
+# For more states than this, fresh memory for their slopes costs more than computing them again,
+# unless the period is so short that there are many laps, or the network so large that a step is
+# dear.
+_KEPT_ENTRIES, _SHORT_PERIOD, _COSTLY_SIZE = 2**17, 48, 192
+# A large matrix product does about this many times more operations in a second than a tile does.
+PRODUCT_SPEEDUP = 16
 
 
 class TilePlan(NamedTuple):
@@ -38,6 +50,25 @@ def plan_tiles(batch: Batch, size: int, period: int, matrices: int = 0) -> TileP
     hot = max(weights, 8 * matrices * size * size * itemsize) + 4 * size * itemsize
     total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
     return TilePlan(lane_count(batch.size, hot, total), step_flops(batch, size))
+
+
+def is_minibatch(batch: Batch, size: int) -> bool:
+    """Whether the members share one `network`, and should step together as one matrix product."""
+    network = Batch.of(network=(batch.unpack()["network"], None))
+    fits = batch.size * size <= _MINIBATCH_ENTRIES or not on_cpu()
+    return network.size == 1 and size >= _LEAST_MINIBATCH_SIZE and batch.size > 0 and fits
+
+
+def block_steps(members: int, period: int, size: int) -> int:
+    """How many steps of a minibatch to differentiate as one product. It divides the period.
+
+    If it is the whole period, the steps' slopes are kept. Otherwise each lap computes them again.
+    """
+    is_cheap = members * period * size <= _KEPT_ENTRIES or period <= _SHORT_PERIOD
+    if is_cheap or size >= _COSTLY_SIZE or not on_cpu():
+        return period
+    most = min(max(_BLOCK_ROWS // members, 1), period)
+    return max(steps for steps in range(1, most + 1) if period % steps == 0)
 
 
 def cost_of_steps(

@@ -93,6 +93,19 @@ def tile_of(batch: Batch, members: Int[Array, " lanes"]) -> dict[str, PyTree]:
     )
 
 
+def each_member(batch: Batch, shared: str) -> tuple[PyTree, dict[str, PyTree]]:
+    """The argument that all members share, and the others with one first axis of members."""
+    shape = batch.shape
+    cores = [array.shape[len(own) :] for array, own in zip(batch.arrays, batch.shapes, strict=True)]
+    one, each = [], []
+    for array, core in zip(batch.arrays, cores, strict=True):
+        one.append(array.reshape(core) if array.size == math.prod(core) else array)
+        each.append(jnp.broadcast_to(array, shape + core).reshape(batch.size, *core))
+    others = batch.unpack(each)
+    del others[shared]
+    return batch.unpack(one)[shared], others
+
+
 def _lanes_last(rows: Array) -> Array:
     # XLA would take `moveaxis` for a mere change of layout, and then copy the tile for each loop.
     lanes, *core = rows.shape

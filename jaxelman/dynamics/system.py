@@ -130,19 +130,3 @@ class PeriodicSystem(NamedTuple):
     def monodromy(self, state: State) -> tuple[State, Matrix]:
         """The state one period later, and its derivative."""
         return push_forward(self.advance, state, identity(len(state), state))
-
-    def linearised(self, cycle: Cycle, forcing: Cycle, adjoint: bool) -> "PeriodicSystem":
-        """The system `v' = J v + forcing` along a cycle, or that of Jᵀ backwards in time."""
-
-        def step(vector: State, at: tuple) -> tuple[State, None]:
-            state, u, force = at
-            state = jnp.broadcast_to(state, vector.shape)
-            _, derivative = jax.linearize(lambda state: self.step(state, u)[0], state)
-            if adjoint:
-                return jax.linear_transpose(derivative, state)(vector)[0] + force, None
-            return derivative(vector) + force, None
-
-        inputs = cycle, self.inputs, forcing
-        if adjoint:
-            inputs = jax.tree.map(lambda sequence: sequence[::-1], inputs)
-        return PeriodicSystem(jax.jit(step, inline=True), inputs)

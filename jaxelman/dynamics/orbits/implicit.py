@@ -1,16 +1,15 @@
 """Derivatives of orbits, by the implicit function theorem.
 
-A change of the weights or inputs moves the orbit by the periodic solution of
-`v[k + 1] = J[k] v[k] + b[k]`, where `b` is the change of each step. That is the periodic response
-of the linearised network, so the methods that found the orbit find it too. A gradient solves the
-transposed system backwards in time: the adjoint method. Nothing of the iterations is kept.
+A change of the weights or inputs changes each step's state by some b[k] and its output by c[k]. The
+orbit then moves by the periodic solution of `v[k + 1] = J[k] v[k] + b[k]`, and its outputs by
+`H[k] v[k] + c[k]`. A gradient solves the transposed system: the adjoint method. `response.py`
+solves both, so nothing of the iterations that found the orbit is kept.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,18 +17,19 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
-from ...batching.jobs import FINISHED, AbstractJob, Cost, Work, run
-from ...batching.plan import cost_of_steps, plan_tiles
+from ...batching.jobs import run
+from ...batching.plan import block_steps, is_minibatch
 from ...batching.programs import bounded_jit
-from ...batching.tiles import update_in_tiles
+from ...batching.tiles import each_member
 from ...core.contexts import standard_modes
-from ...core.results import Reason, fill_failures
+from ...core.fields import Ranked
+from ...core.internals import any_across_vmap
+from ...core.results import fill_failures
 from ...models.base import AbstractNetwork
-from ..system import Cycle, Mask, PeriodicSystem, flat_step
+from ...models.offers import is_built_in
 from ..tolerance import Tolerance
 from .jobs import FlatOrbit, OrbitJob
-from .newton import NewtonIterate, close_cycle
-from .settle import Schedule, Settling, shooting_cost, take_turn
+from .response import ResponseJob, inexact_step, solved_rows, without_nan
 
 Cycles = Float[Array, "*batch period n"]
 
@@ -47,11 +47,18 @@ def _orbit_jvp(
     (batch,) = primals
     found = differentiable_orbits(job, batch)
     moved = {i: t for i, t in enumerate(tangents[0].arrays) if not isinstance(t, SymbolicZero)}
-    states, outputs = _orbit_tangents(job.tolerance, batch, moved, found.states, found.success)
-    unmoved: Any = np.zeros(found.code.shape, jax.dtypes.float0)
-    return found, FlatOrbit(
-        states, outputs, jnp.zeros_like(found.residual), unmoved, unmoved, unmoved
+    states, outputs = _orbit_tangents(job, batch, moved, found.states, found.success)
+    supply = iter(outputs)
+
+    def tangent_of(leaf: Array) -> Any:
+        return (
+            next(supply) if eqx.is_inexact_array(leaf) else np.zeros(leaf.shape, jax.dtypes.float0)
+        )
+
+    outputs, flags = jax.tree.map(
+        tangent_of, (found.outputs, (found.code, found.success, found.settled))
     )
+    return found, FlatOrbit(states, outputs, jnp.zeros_like(found.residual), *flags)
 
 
 def shielded(tree: PyTree, success: Bool[Array, ""]) -> PyTree:
@@ -67,93 +74,93 @@ def shielded(tree: PyTree, success: Bool[Array, ""]) -> PyTree:
 
 @bounded_jit(static=1)
 def _orbit_tangents(
-    tolerance: Tolerance, batch: Batch, moved: dict[int, Array], states: Cycles, success: Array
-) -> tuple[Cycles, PyTree]:
-    states = fill_failures(states, success, 0)
+    job: OrbitJob, batch: Batch, moved: dict[int, Array], states: Cycles, success: Array
+) -> tuple[Cycles, list[Array]]:
     weights = {index: batch.arrays[index] for index in moved}
 
-    def along(weights: dict[int, Array], **cycles: Cycles) -> Batch:
+    def arguments(weights: dict[int, Array]) -> dict[str, tuple[PyTree, int | None]]:
         given = batch.unpack([weights.get(i, array) for i, array in enumerate(batch.arrays)])
-        return Batch.of(
-            network=(given["network"], None),
-            inputs=(given["inputs"], 2),
+        return {"network": (given["network"], None), "inputs": (given["inputs"], 2)}
+
+    def step(weights: dict[int, Array], states: Cycles) -> tuple[Cycles, list[Array]]:
+        members = Batch.of(**arguments(weights), states=(states, 2), success=(success, 0))
+        return _step_all(members, job.size)
+
+    def push(change: Cycles) -> tuple[Cycles, list[Array]]:
+        pushed = jax.jvp(functools.partial(step, weights), (states,), (change,))[1]
+        return fill_failures(pushed, success, 0)
+
+    def respond(adjoint: bool, forcing: Cycles, outputs: list[Array]) -> Cycles:
+        ranked = [Ranked(leaf, leaf.ndim - success.ndim) for leaf in outputs]
+        given = Batch.of(
+            **arguments({}),
+            states=(states, 2),
             success=(success, 0),
-            **{name: (cycle, 2) for name, cycle in cycles.items()},
+            forcing=(forcing, 2),
+            output_forcing=(ranked, None),
         )
+        tolerance = Tolerance(job.tolerance.rtol, 0.0)
+        return run(ResponseJob(job.size, job.period, tolerance, job.max_periods, adjoint), given)
 
-    def step_member(network: AbstractNetwork, inputs: Array, success: Array, states: Array):
-        network, inputs = shielded((network, inputs), success)
-        return shielded(jax.vmap(functools.partial(flat_step, network))(states, inputs), success)
+    def defect(changes: tuple[Cycles, list[Array]]) -> tuple[Cycles, list[Array]]:
+        of_states, of_outputs = changes
+        moved = jnp.roll(of_states, -1, -2), of_outputs
+        return jax.tree.map(jnp.subtract, moved, push(of_states))
 
-    def step(weights: dict[int, Array], states: Cycles) -> tuple[Cycles, PyTree]:
-        return along(weights, states=states).map(step_member)
+    def solve(_: object, forcings: tuple[Cycles, list[Array]]) -> tuple[Cycles, list[Array]]:
+        change = fill_failures(respond(False, forcings[0], []), success, 0)
+        return change, jax.tree.map(jnp.add, push(change)[1], forcings[1])
 
-    def defect(change: Cycles) -> Cycles:
-        pushed = jax.jvp(lambda states: step(weights, states)[0], (states,), (change,))[1]
-        return jnp.roll(change, -1, -2) - fill_failures(pushed, success, 0)
+    def solve_adjoint(
+        _: object, forcings: tuple[Cycles, list[Array]]
+    ) -> tuple[Cycles, list[Array]]:
+        return respond(True, *forcings), forcings[1]
 
-    def respond(adjoint: bool, _: object, forcing: Cycles) -> Cycles:
-        period, size = states.shape[-2:]
-        job = _ResponseJob(size, period, Tolerance(tolerance.rtol, 0.0), adjoint)
-        return run(job, along({}, states=states, forcing=forcing))
+    forcings = jax.jvp(lambda weights: step(weights, states), (weights,), (moved,))[1]
+    # JAX transposes a solve only if all of its right side depends on the tangents, and an output
+    # need not. XLA removes this selection again.
+    tangent = sum(jnp.real(change).sum() for change in moved.values())
+    forcings = jax.tree.map(lambda b: jnp.where(False, jnp.asarray(tangent, b.dtype), b), forcings)
+    return jax.lax.custom_linear_solve(defect, forcings, solve, solve_adjoint)
 
-    forcing = jax.jvp(lambda weights: step(weights, states)[0], (weights,), (moved,))[1]
-    change = jax.lax.custom_linear_solve(
-        defect, forcing, functools.partial(respond, False), functools.partial(respond, True)
+
+def _step_all(batch: Batch, size: int) -> tuple[Cycles, list[Array]]:
+    """Take every step of every orbit. No derivative passes through a member that failed."""
+    given = batch.unpack()
+    network, success = given["network"], given["success"]
+    # One member may be one of many under a caller's `vmap`, where there is no neighbour to stand in
+    # for it. Zeros do that for the built-in equations, but may be a pole of a user's.
+    if not (is_minibatch(batch, size) and (batch.size > 1 or is_built_in(network))):
+
+        def member(network: AbstractNetwork, inputs: Array, states: Array, success: Array) -> tuple:
+            network, inputs = shielded((network, inputs), success)
+            states = jnp.where(success, states, 0)
+            steps = jax.vmap(functools.partial(inexact_step, network))(states, inputs)
+            return shielded(steps, success)
+
+        return batch.map(member)
+
+    network, each = each_member(batch, shared="network")
+    network = shielded(without_nan(network), any_across_vmap(success.any()))
+    success, period = each["success"], each["states"].shape[1]
+    length = block_steps(batch.size, period, size)
+
+    def step_block(states: Array, inputs: Array) -> tuple[Array, list[Array]]:
+        rows = (solved_rows(array, success) for array in (states, inputs))
+        steps = jax.vmap(functools.partial(inexact_step, network))(*rows)
+        steps = jax.tree.map(lambda a: a.reshape(batch.size, length, *a.shape[1:]), steps)
+        return jax.vmap(shielded)(steps, success)
+
+    @jax.checkpoint
+    def step_from(at: tuple[Array, Array]) -> tuple[Array, list[Array]]:
+        first, inputs = at
+        return step_block(jax.lax.dynamic_slice_in_dim(each["states"], first, length, 1), inputs)
+
+    if length == period:
+        blocks = jax.tree.map(lambda a: a[None], step_block(each["states"], each["inputs"]))
+    else:
+        inputs = each["inputs"].reshape(batch.size, period // length, length, -1).swapaxes(0, 1)
+        blocks = jax.lax.map(step_from, (jnp.arange(0, period, length), inputs))
+    return jax.tree.map(
+        lambda a: a.swapaxes(0, 1).reshape(*batch.shape, period, *a.shape[3:]), blocks
     )
-    return change, jax.jvp(step, (weights, states), (moved, change))[1][1]
-
-
-@dataclasses.dataclass(frozen=True)
-class _ResponseJob(AbstractJob):
-    """The periodic response to `forcing` of `network`, linearised along `states`."""
-
-    size: int
-    period: int
-    tolerance: Tolerance
-    adjoint: bool
-
-    def cost(self, batch: Batch) -> Cost:
-        return cost_of_steps(batch, self.size, self.period, 4 * self.period + 64)
-
-    @property
-    def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
-        return (self._whole_cycles,)
-
-    def begin(self, batch: Batch) -> Work:
-        def unstarted(forcing: Array, success: Array, **_: PyTree) -> tuple[Settling, Array]:
-            zeros = jnp.zeros_like(forcing)
-            return Settling.at(zeros[0], found=~success | jnp.all(forcing == 0)), zeros
-
-        plan = plan_tiles(batch, self.size, self.period)
-        # Shooting solves a stable linear system at once, so there is no point in a long run.
-        total = 3 * shooting_cost(self.size, self.period)
-        settle = functools.partial(self._settle, Schedule.of(plan, self.size, self.period, total))
-        record = batch.map(unstarted)
-        runs, responses = update_in_tiles(settle, batch, record, plan.lanes, record[0].going)
-        return Work(responses, jnp.where(runs.found, FINISHED, 1).astype(jnp.int8))
-
-    def _whole_cycles(self, batch: Batch, work: Work) -> Work:
-        lanes = plan_tiles(batch, self.size, self.period, matrices=3).lanes
-        responses = update_in_tiles(self._close, batch, work.answer, lanes, work.waits_for(1))
-        return Work(responses, jnp.full(batch.shape, FINISHED, jnp.int8))
-
-    def _system(
-        self, network: AbstractNetwork, inputs: Array, states: Cycle, forcing: Cycle, success: Mask
-    ) -> PeriodicSystem:
-        system = PeriodicSystem.of(network, inputs, self.adjoint)
-        return system.linearised(states, forcing, self.adjoint)
-
-    def _in_order(self, response: Cycle) -> Cycle:
-        return response[::-1] if self.adjoint else response
-
-    def _settle(
-        self, schedule: Schedule, record: tuple[Settling, Cycle], **tile: PyTree
-    ) -> tuple[tuple[Settling, Cycle], Mask]:
-        runs, response, _ = take_turn(self._system(**tile), record[0], self.tolerance, schedule)
-        return (runs, self._in_order(response)), runs.going
-
-    def _close(self, response: Cycle, **tile: PyTree) -> tuple[Cycle, bool]:
-        start = NewtonIterate.at(jnp.zeros_like(response))
-        end = close_cycle(self._system(**tile), start, self.tolerance)
-        return self._in_order(jnp.where(end.code == Reason.success, end.cycle, jnp.nan)), False

@@ -1,6 +1,7 @@
 """The order in which the methods are tried on a batch.
 
-Every run first gets a few turns at settling (`settle.py`). The slow ones go on in narrower tiles.
+Runs that share their weights first settle together (`minibatch.py`). Others get a few turns at
+settling in tiles (`settle.py`). The slow ones go on in narrower tiles.
 Those that do not settle get Newton's method on the whole cycle (`newton.py`), from several drafts.
 """
 
@@ -17,13 +18,15 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work
-from ...batching.linalg import contracts, peak
-from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
-from ...batching.tiles import update_in_tiles, where_lanes
+from ...batching.linalg import contracts, peak, transposed_storage
+from ...batching.plan import PRODUCT_SPEEDUP, TilePlan, cost_of_steps, is_minibatch, plan_tiles
+from ...batching.tiles import each_member, update_in_tiles, where_lanes
 from ...core.results import Reason
 from ...models.base import AbstractNetwork, flatten_state
+from ...models.offers import is_built_in, linear_loop
 from ..system import Cycle, Mask, PeriodicSystem, State, flat_step, linear_loops
 from ..tolerance import Tolerance
+from .minibatch import Minibatch
 from .newton import (
     MAX_DAMPED_STEPS,
     MAX_GLOBAL_STEPS,
@@ -100,13 +103,56 @@ class OrbitJob(AbstractJob):
     def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
         return self._long_runs, self._give_up if self.settled_only else self._whole_cycles
 
+    def _is_minibatch(self, batch: Batch) -> bool:
+        return self.follows_run and is_minibatch(batch, self.size)
+
     def begin(self, batch: Batch) -> Work:
-        plan, limit = plan_tiles(batch, self.size, self.period), self._first_periods(batch)
-        work = functools.partial(self._settle, self._schedule(plan), limit)
-        run, states, outputs = update_in_tiles(work, batch, batch.map(self._unstarted), plan.lanes)
+        settle = self._settle_together if self._is_minibatch(batch) else self._settle_in_tiles
+        run, states, outputs = settle(batch)
         zeros = jnp.zeros(batch.shape, jnp.int32)
         attempts = _Attempts(zeros, ~run.found, self._unstarted_attempt(batch), zeros)
         return _after_settling(run, states, outputs, attempts)
+
+    def _settle_together(self, batch: Batch) -> tuple[Settling, Array, PyTree]:
+        network, each = each_member(batch, shared="network")
+        inputs = each["inputs"]
+        start = each.get("hint")
+        if start is None:
+            start = jnp.tile(
+                flatten_state(network.rest_state).astype(inputs.dtype), (batch.size, 1)
+            )
+
+        transposed = transposed_storage(network) if is_built_in(network) else lambda: network
+
+        def step(states: Array, k: Array) -> tuple[Array, PyTree]:
+            u = jax.lax.dynamic_index_in_dim(inputs, k, 1, keepdims=False)
+            return jax.vmap(functools.partial(flat_step, transposed()))(states, u)
+
+        periods = self.max_periods
+        if self.sliced:  # the rest of the run is then for tiles, which can pause and shoot
+            plan = plan_tiles(batch, self.size, self.period)._replace(lanes=batch.size)
+            periods = min(periods // 2 + 1, max(plan.per_slice(self.period / PRODUCT_SPEEDUP), 2))
+        runs = Minibatch(step, self.period, self.tolerance, is_linear=False)
+        settled = runs.settle(start, periods, leaves_stragglers=self.sliced)
+        last_outputs = jax.tree.map(lambda y: jnp.moveaxis(y[:, -1], 0, -1), settled.outputs)
+        found = settled.found & _finite(last_outputs)
+        if (loop := linear_loop(network)) is not None:
+            found &= contracts(loop[..., None])
+        run = jax.vmap(Settling.at)(settled.resume_from, found)._replace(residual=settled.residual)
+        run = run._replace(
+            gap=jnp.where(found | self.sliced, run.gap, settled.residual),
+            periods=run.periods + jnp.minimum(settled.periods, periods),
+            going=run.going & self.sliced,
+        )
+        return jax.tree.map(
+            lambda rows: rows.reshape(batch.shape + rows.shape[1:]),
+            (run, settled.states, settled.outputs),
+        )
+
+    def _settle_in_tiles(self, batch: Batch) -> tuple[Settling, Array, PyTree]:
+        plan, limit = plan_tiles(batch, self.size, self.period), self._first_periods(batch)
+        work = functools.partial(self._settle, self._schedule(plan), limit)
+        return update_in_tiles(work, batch, batch.map(self._unstarted), plan.lanes)
 
     def _first_periods(self, batch: Batch) -> int:
         """How long `begin` follows a run. If it can finish them all, less must be compiled."""
@@ -139,7 +185,9 @@ class OrbitJob(AbstractJob):
         return Settling.at(state), states, outputs
 
     def _long_runs(self, batch: Batch, work: Work) -> Work:
-        if self._first_periods(batch) == self.max_periods or not self.follows_run:
+        is_over = self._first_periods(batch) == self.max_periods
+        is_over = not self.sliced if self._is_minibatch(batch) else is_over
+        if is_over or not self.follows_run:
             return work  # no member waits for this stage
         plan = self._narrow(plan_tiles(batch, self.size, self.period))
         (run, attempts), schedule = work.notes, self._schedule(plan)
@@ -188,6 +236,8 @@ class OrbitJob(AbstractJob):
     def _newton_plan(self, batch: Batch) -> tuple[TilePlan, int, int]:
         """The tiles, the most steps of an attempt, and the Newton steps that fit in a slice."""
         plan = plan_tiles(batch, self.size, self.period, matrices=3)
+        if self._is_minibatch(batch) and not self.sliced:
+            plan = plan.narrowed(1)  # seldom needed in training, and far quicker to compile
         most = MAX_GLOBAL_STEPS if self.follows_run else MAX_DAMPED_STEPS
         in_slice = plan.per_slice(_NEWTON_COST * self.size * (self.period + 1))
         return plan, most, in_slice if self.sliced else max(in_slice, most)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ...batching.linalg import contracts, identity, matvec, peak, solve
-from ...batching.plan import TilePlan
+from ...batching.plan import PRODUCT_SPEEDUP, TilePlan
 from ..system import Cycle, Lanes, Mask, PeriodicSystem, State
 from ..tolerance import Tolerance, entry_scales
 
@@ -34,8 +34,6 @@ _COMMON_MULTIPLE = 12
 _RATE_MARGIN = 1.2
 # A verdict stands if no entry turns out to need more than this times the emphasis that it had.
 _EMPHASIS_SLACK = 4
-# A monodromy matrix is a large product, which runs about this much faster than single steps.
-_MATRIX_SPEEDUP = 16
 
 
 class Settling(NamedTuple):
@@ -66,7 +64,7 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, plan: TilePlan, size: int, period: int, total: int) -> Self:
         turn, cost = plan.per_slice(period), shooting_cost(size, period)
-        return cls(total, turn, cost if cost <= _MATRIX_SPEEDUP * turn else None)
+        return cls(total, turn, cost if cost <= PRODUCT_SPEEDUP * turn else None)
 
 
 def shooting_cost(size: int, period: int) -> int:

@@ -169,7 +169,7 @@ def _converged(factors: _Factors, first: _Product) -> _Product:
     def again(carry: tuple[Array, _Product]) -> tuple[Array, _Product]:
         return carry[0] + 1, _one_pass(factors, carry[1].basis)
 
-    return jax.lax.while_loop(unfinished, again, (1, first))[1]
+    return jax.lax.while_loop(unfinished, again, (jnp.int32(1), first))[1]
 
 
 def _finite_or_zero(array: Array) -> Array:

@@ -1,0 +1,275 @@
+"""Settle runs that share their weights, all together, so that each step is one matrix product.
+
+A ring holds each run's last period. So a run ends as soon as it meets its own track, in the middle
+of a period too. No Jacobian is formed.
+
+A slow run is sped up by over-relaxing its period map, `x <- x + β (P(x) - x)`, with the step length
+of Barzilai and Borwein (1988). We keep β at 1 or more. Then no multiplier outside the unit circle
+is damped, so the iteration cannot converge to an unstable orbit, as Anderson's or Newton's method
+can. A run jumps only once it is near its end, and starts again without jumps if it ends anywhere
+else.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from ..tolerance import Tolerance, entry_scales
+
+States = Float[Array, "members n"]
+Sizes = Float[Array, " members"]
+Flags = Bool[Array, " members"]
+
+# A lap has at least this many steps, as a jump costs several. Within a long one, the runs are
+# compared with their tracks at the second interval.
+_LAP, _STRIDE = 16, 8
+# A jump is at most this share of the state's size, and all jumps together at most the second.
+_JUMP, _ALL_JUMPS = 0.05, 0.2
+# A shorter jump than this, in laps, is not worth the lap that must follow it.
+_LEAST_JUMP = 1.25
+_ROUNDINGS = 8  # a gap of so few cannot shrink further
+# A verdict stands if no entry turns out to need more than this times the emphasis that it had.
+_EMPHASIS_SLACK = 16
+# The last few runs may take this many times as long as the others did. Then they go on in a tile.
+_FEW, _PATIENCE = 1 / 8, 8
+
+
+class Settled(NamedTuple):
+    """Each run's last period."""
+
+    states: Float[Array, "members period n"]
+    outputs: PyTree
+    residual: Sizes
+    found: Flags
+    resume_from: States  # a state of the plain run, at the start of a period
+    periods: Int[Array, ""]
+
+
+class _Jumps(NamedTuple):
+    """What the over-relaxation remembers. A lap is one period, or a few short ones."""
+
+    start: States  # of the present lap
+    last_start: States
+    last_move: States  # what the lap before did to `last_start`
+    slowness: Sizes  # the most by which the distance to the orbit was seen to exceed a lap's move
+    takeoff: States  # where the plain run was left
+    has_jumped: Flags
+    just_jumped: Flags
+    may_jump: Flags
+
+
+class _Runs(NamedTuple):
+    steps: Int[Array, ""]
+    most_steps: Int[Array, ""]
+    state: States
+    ring: PyTree
+    emphasis: States
+    last_gap: Sizes  # of the last whole lap
+    stalls: Int[Array, " members"]  # the laps within the tolerance in which the gap did not shrink
+    ready: Flags
+    jumps: _Jumps
+
+
+class Minibatch(NamedTuple):
+    """Runs under `step(states, k) -> (states, outputs)`, where k is the step within the period.
+
+    Attributes:
+        is_linear: Then there is only one orbit, so a jump may be of any length.
+        backwards: The runs go through the period from its last step to its first.
+    """
+
+    step: Callable[[Array, Array], tuple[Array, PyTree]]
+    period: int
+    tolerance: Tolerance
+    is_linear: bool
+    backwards: bool = False
+
+    @property
+    def lap(self) -> int:
+        """In steps."""
+        return self.period * math.ceil(_LAP / self.period)
+
+    def settle(self, start: States, most_periods: int, leaves_stragglers: bool = False) -> Settled:
+        def run_lap(runs: _Runs) -> _Runs:
+            runs = self._run_lap(runs)
+            if not leaves_stragglers:
+                return runs
+            patience = jnp.minimum(runs.most_steps, _PATIENCE * (runs.steps + 2 * self.lap))
+            few_are_left = (~runs.ready).mean() <= _FEW
+            return runs._replace(most_steps=jnp.where(few_are_left, patience, runs.most_steps))
+
+        def settle_and_verify(carry: tuple[_Runs, Flags]) -> tuple[_Runs, Flags]:
+            # The scales are also taken anew whenever the run has become four times as long.
+            until = 4 * carry[0].steps + 1
+            runs = jax.lax.while_loop(
+                lambda runs: _unfinished(runs) & (runs.steps < until), run_lap, carry[0]
+            )
+            return self._verify(runs)
+
+        # Any value will do. XLA would merge two rings of zeros, and then have to copy one.
+        def blank(like: jax.ShapeDtypeStruct) -> Array:
+            members, *rest = like.shape
+            return jnp.full((members, self.period, *rest), int(self.is_linear), like.dtype)
+
+        zeros, no = jnp.zeros_like(start[:, 0]), jnp.zeros(len(start), bool)
+        unknown = jnp.full_like(start, jnp.nan)
+        outputs = jax.eval_shape(lambda: self.step(start, jnp.int32(0))[1])
+        runs = _Runs(
+            steps=jnp.int32(0),
+            most_steps=jnp.int32(min(most_periods * self.period, 2**27)),
+            state=start,
+            ring=jax.tree.map(blank, (jax.typeof(start), outputs)),
+            emphasis=jnp.ones_like(start),
+            last_gap=zeros + jnp.nan,
+            stalls=no.astype(jnp.int32),
+            ready=no,
+            jumps=_Jumps(start, unknown, unknown, zeros + 1, start, no, no, ~no),
+        )
+        runs, found = jax.lax.while_loop(
+            lambda carry: _unfinished(carry[0]), settle_and_verify, (runs, no)
+        )
+        states, outputs = runs.ring
+        resume_from = jnp.where(
+            runs.jumps.has_jumped[:, None], runs.jumps.takeoff, runs.jumps.start
+        )
+        residual = _peak(runs.state - self._track(runs))
+        return Settled(states, outputs, residual, found, resume_from, runs.steps // self.period)
+
+    def _place(self, steps: Array) -> Array:
+        """The step within the period that comes after so many."""
+        k = jax.lax.rem(steps, jnp.int32(self.period))
+        return self.period - 1 - k if self.backwards else k
+
+    def _track(self, runs: _Runs, ago: int = 0) -> States:
+        """The states one period before the present ones, or `ago` steps before them."""
+        return jax.lax.dynamic_index_in_dim(runs.ring[0], self._place(runs.steps - ago), 1, False)
+
+    def _advance(self, runs: _Runs, until: Array) -> _Runs:
+        def visit(t: Array, carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+            state, ring = carry
+            k = self._place(t)
+            following, outputs = self.step(state, k)
+
+            def write(whole: Array, now: Array) -> Array:
+                return jax.lax.dynamic_update_index_in_dim(whole, now, k, 1)
+
+            return following, jax.tree.map(write, ring, (state, outputs))
+
+        start = runs.state, runs.ring
+        state, ring = jax.lax.fori_loop(runs.steps, until, visit, start)
+        return runs._replace(steps=until, state=state, ring=ring)
+
+    def _run_lap(self, runs: _Runs) -> _Runs:
+        """Go on to the end of the lap, or until all runs have met their tracks."""
+        lap_end = (runs.steps // self.lap + 1) * self.lap
+        if self.period < _LAP:
+            return self._end_lap(self._advance(runs, lap_end))
+        # In the first lap there is no track to meet yet, and just after a jump the track is broken.
+        stride = jnp.where((runs.steps == 0) | runs.jumps.just_jumped.any(), self.lap, _STRIDE)
+
+        def look(runs: _Runs) -> _Runs:
+            runs = self._advance(runs, jnp.minimum(runs.steps + stride, lap_end))
+            gap = _peak((runs.state - self._track(runs)) * runs.emphasis)
+            return runs._replace(ready=runs.ready | self._is_near(runs, gap))
+
+        runs = jax.lax.while_loop(
+            lambda runs: (runs.steps < lap_end) & ~runs.ready.all(), look, runs
+        )
+        # The ring stays outside the branch, which would copy it.
+        ring, runs = runs.ring, runs._replace(ring=None)
+        runs = jax.lax.cond(runs.steps == lap_end, self._end_lap, lambda runs: runs, runs)
+        return runs._replace(ring=ring)
+
+    def _is_near(self, runs: _Runs, gap: Sizes) -> Flags:
+        """Whether the geometric series of the gaps to come is within the tolerance."""
+        size = _peak(runs.state)
+        share = jnp.minimum(1 / runs.jumps.slowness, 1 - gap / runs.last_gap)
+        allowed = self.tolerance.at(size)
+        rounding = jnp.minimum(_ROUNDINGS * jnp.finfo(size.dtype).eps * size, allowed)
+        return (gap <= share * allowed) | (gap <= rounding)
+
+    def _end_lap(self, runs: _Runs) -> _Runs:
+        move = runs.state - runs.jumps.start
+        gap, size = _peak(move * runs.emphasis), _peak(runs.state)
+        is_within = gap <= self.tolerance.at(size)
+        stalls = runs.stalls + (is_within & (gap >= runs.last_gap))
+        escaped = ~jnp.isfinite(move.sum(1))
+        ready = runs.ready | self._is_near(runs, gap) | (stalls > 1) | escaped
+        state, jumps, went_back = self._jump(runs, move, gap, size, ~ready & ~is_within)
+        ready &= ~went_back
+        return runs._replace(state=state, last_gap=gap, stalls=stalls, ready=ready, jumps=jumps)
+
+    def _jump(
+        self, runs: _Runs, move: States, gap: Sizes, size: Sizes, wanted: Flags
+    ) -> tuple[States, _Jumps, Flags]:
+        """The states for the next lap, and which of them went back to their takeoff."""
+        jumps = runs.jumps
+        # A secant of `x - P(x)`. Dividing by the gap keeps its squares from underflowing.
+        weights = runs.emphasis / gap[:, None]
+        run, rise = (jumps.start - jumps.last_start) * weights, (jumps.last_move - move) * weights
+        steepness = (rise * rise).sum(1)
+        laps = (run * rise).sum(1) / steepness
+        wanted &= jnp.isfinite(laps)
+        slowness = jnp.where(wanted, jnp.maximum(jumps.slowness, laps), jumps.slowness)
+
+        jumping = wanted & jumps.may_jump & (laps > _LEAST_JUMP)
+        strayed = jnp.zeros_like(jumping)
+        if not self.is_linear:
+            # An entry that is only small by chance must not hold the jumps back.
+            emphasis = jnp.maximum(runs.emphasis / _EMPHASIS_SLACK, 1)
+            longest = _JUMP * size / _peak(move * emphasis)
+            jumping &= jumps.has_jumped | (laps <= longest)
+            laps = jnp.clip(laps, 1, jnp.maximum(longest, 1))
+            way = _peak((runs.state - jumps.takeoff) * emphasis)
+            strayed = jumps.has_jumped & ~(way <= _ALL_JUMPS * _peak(jumps.takeoff))
+            jumping &= ~strayed
+        state = jnp.where(jumping[:, None], jumps.start + laps[:, None] * move, runs.state)
+        state = jnp.where(strayed[:, None], jumps.takeoff, state)
+        jumps = _Jumps(
+            start=state,
+            last_start=jumps.start,
+            last_move=move,
+            slowness=slowness,
+            takeoff=jnp.where(jumps.has_jumped[:, None], jumps.takeoff, runs.state),
+            has_jumped=(jumps.has_jumped | jumping) & ~strayed,
+            just_jumped=jumping | strayed,
+            may_jump=jumps.may_jump & ~strayed,
+        )
+        return state, jumps, strayed
+
+    def _verify(self, runs: _Runs) -> tuple[_Runs, Flags]:
+        """Judge each entry on its own scale. A run that was judged too leniently goes on."""
+        before, k = self._track(runs, 1), self._place(runs.steps - 1)
+
+        def push(tangents: Array) -> Array:
+            return jax.jvp(lambda s: self.step(s, k)[0], (before,), (tangents.T,))[1].T
+
+        sizes = jnp.maximum(abs(runs.state), abs(self._track(runs, self.period // 2)))
+        size = _peak(sizes)
+        emphasis = self.tolerance.emphasis(entry_scales(push, sizes.T), size).T
+        change = runs.state - self._track(runs)
+        gap = _peak(change * emphasis)
+        closed = (gap <= self.tolerance.at(size)) & jnp.isfinite(change.sum(1))
+        unfairness = _peak(emphasis / runs.emphasis)
+        found = runs.ready & closed & ((unfairness <= _EMPHASIS_SLACK) | (gap == 0))
+        # If the emphasis was right, what is left has escaped, or closes only after several periods.
+        again = runs.ready & ~found & (unfairness > 2) & jnp.isfinite(change.sum(1))
+        runs = runs._replace(
+            emphasis=emphasis,
+            last_gap=jnp.where(again, jnp.nan, runs.last_gap),
+            stalls=jnp.where(again, 0, runs.stalls),
+            ready=runs.ready & ~again,
+        )
+        return runs, found
+
+
+def _unfinished(runs: _Runs) -> Bool[Array, ""]:
+    return (runs.steps < runs.most_steps) & ~runs.ready.all()
+
+
+def _peak(states: States) -> Sizes:
+    return abs(states).max(1)
