@@ -35,6 +35,7 @@ nav:
       - command-line.md
   - Benchmarks:
       - benchmarks/orbits.md
+      - benchmarks/training.md
       - benchmarks/sweeps.md
       - benchmarks/delays.md
       - benchmarks/unroll.md

@@ -3,7 +3,9 @@
 import subprocess
 import sys
 
-BENCHMARKS = "orbits sweeps delays delays_interfaces unroll roots design memory fit calls".split()
+BENCHMARKS = (
+    "orbits training sweeps delays delays_interfaces unroll roots design memory fit calls"
+).split()
 
 modules = ["pytest", *(f"benchmarks.{name}" for name in BENCHMARKS)]
 # Each has its own process, so that one's memory and settings do not reach the next.
