@@ -3,7 +3,9 @@
 LAPACK takes one matrix at a time. Plain multiply-adds across the lanes vectorise instead.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 
 import equinox as eqx
 import jax
@@ -14,6 +16,7 @@ _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
 _MIN_SHARED = 12  # a shared matrix this wide is worth a library call
 _CLEARLY_BELOW_ONE = 0.9  # a norm that rounding cannot have brought down from 1
+_IN_ADJOINT = contextvars.ContextVar("in_adjoint", default=False)
 
 
 def _pairwise(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
@@ -54,8 +57,30 @@ def matvec(
         return matvec(matrix[..., 0], vector)
     if n > _MAX_UNROLLED:
         return (matrix * vector).sum(1)
+    return (_transposable if _IN_ADJOINT.get() else _written_out)(matrix, vector)
+
+
+def _written_out(matrix: Array, vector: Array) -> Array:
     columns, entries = jnp.unstack(matrix, axis=1), jnp.unstack(vector)
     return _pairwise(jnp.add, [*map(jnp.multiply, columns, entries)])
+
+
+# JAX would transpose the written-out sum into one slow reduction for each entry.
+_transposable = jax.custom_vjp(_written_out)
+_transposable.defvjp(
+    lambda matrix, vector: (_written_out(matrix, vector), matrix),
+    lambda matrix, cotangent: (None, matvec(matrix.swapaxes(0, 1), _stored(cotangent))),
+)
+
+
+@contextlib.contextmanager
+def for_adjoint() -> Iterator[None]:
+    """Trace products whose only derivative will be a `vjp` in the vector, which has all lanes."""
+    token = _IN_ADJOINT.set(True)
+    try:
+        yield
+    finally:
+        _IN_ADJOINT.reset(token)
 
 
 def transposed_storage(tree: PyTree) -> Callable[[], PyTree]:

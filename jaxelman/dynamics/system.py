@@ -57,17 +57,10 @@ class PeriodicSystem(NamedTuple):
     inputs: PyTree
 
     @classmethod
-    def of(
-        cls,
-        network: AbstractNetwork,
-        inputs: Float[Array, "period r #lanes"],
-        transposed: bool = False,
-    ) -> Self:
-        """Written-out products are the fastest, unless the step's derivative is `transposed`."""
-
+    def of(cls, network: AbstractNetwork, inputs: Float[Array, "period r #lanes"]) -> Self:
         def step(state: State, u: Array) -> tuple[State, PyTree]:
             lanes = state.shape[-1]
-            if steps_in_lanes(network) and lanes > 1 and not transposed:
+            if steps_in_lanes(network) and lanes > 1:
                 following, y = network.step(state, u)
                 return following, jnp.broadcast_to(y, (len(y), lanes))
             return in_each_lane(flat_step, lanes, network, state, u)

@@ -5,6 +5,7 @@ Forwards, this is `v[k + 1] = J[k] v[k] + b[k]`. The adjoint runs backwards in t
 that found the orbit solve both.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work
+from ...batching.linalg import for_adjoint
 from ...batching.plan import block_steps, cost_of_steps, is_minibatch, plan_tiles
 from ...batching.tiles import each_member, update_in_tiles
 from ...core.fields import Ranked
@@ -89,23 +91,18 @@ class ResponseJob(AbstractJob):
         network, each = each_member(batch, shared="network")
         inputs, states, success = each["inputs"], each["states"], each["success"]
 
-        def linearise(state: Array, u: Array) -> PyTree:
-            if self.adjoint:
-                return jax.vjp(lambda state: inexact_step(network, state, u), state)[1]
-            return jax.linearize(lambda state: flat_step(network, state, u)[0], state)[1]
-
+        # With these the operations are the very ones of `implicit.py`, so XLA does them only once.
+        linearise = functools.partial(
+            self._linearise, functools.partial(inexact_step, without_nan(network))
+        )
         own, with_own = [states, inputs], lambda own: linearise(*own)
         if block_steps(batch.size, self.period, self.size) == self.period:
-            # These are the very operations of `implicit.py`, so XLA does them only once.
-            network = without_nan(network)
-            own, with_own = _at_all_steps(linearise, states, inputs, success)
+            rows, with_own = _at_all_steps(linearise, *(solved_rows(each, success) for each in own))
+            own = [array.reshape(states.shape[:2] + array.shape[1:]) for array in rows]
         forcings = each["forcing"], [ranked.value for ranked in each["output_forcing"]]
 
         def member(vector: Array, own: list[Array], forcing: Array, outputs: list[Array]) -> Array:
-            derivative = with_own(own)
-            return forcing + (
-                derivative((vector, outputs))[0] if self.adjoint else derivative(vector)
-            )
+            return self._apply(with_own(own), vector, forcing, outputs)
 
         def step(vectors: Array, k: Array) -> tuple[Array, None]:
             now = jax.tree.map(
@@ -156,23 +153,33 @@ class ResponseJob(AbstractJob):
         success: Mask,
     ) -> PeriodicSystem:
         """The linear system of a tile."""
-        system = PeriodicSystem.of(network, inputs, self.adjoint)
+        system = PeriodicSystem.of(network, inputs)
+
+        def with_outputs(state: State, u: Array) -> tuple[State, list[Array]]:
+            following, y = system.step(state, u)
+            return following, [*filter(eqx.is_inexact_array, jax.tree.leaves(y))]
+
+        with for_adjoint() if self.adjoint else contextlib.nullcontext():
+            linearise = functools.partial(self._linearise, with_outputs)
+            own, with_own = _at_all_steps(linearise, states, inputs)
 
         def step(vector: State, at: tuple) -> tuple[State, None]:
-            state, u, force, outputs = at
-            state = jnp.broadcast_to(state, vector.shape)
-            if not self.adjoint:
-                return system.push_vector(state, vector, u)[1] + force, None
+            own, forcing, outputs = at
+            return self._apply(with_own(own), vector, forcing, outputs), None
 
-            def with_outputs(state: State) -> tuple[State, list[Array]]:
-                following, y = system.step(state, u)
-                return following, [*filter(eqx.is_inexact_array, jax.tree.leaves(y))]
-
-            outputs = [jnp.broadcast_to(y, (*y.shape[:-1], vector.shape[-1])) for y in outputs]
-            return jax.vjp(with_outputs, state)[1]((vector, outputs))[0] + force, None
-
-        sequences = states, inputs, forcing, [ranked.value for ranked in output_forcing]
+        sequences = own, forcing, [ranked.value for ranked in output_forcing]
         return PeriodicSystem(jax.jit(step, inline=True), jax.tree.map(self._in_order, sequences))
+
+    def _linearise(self, step: Callable, state: Array, u: Array) -> Callable:
+        if self.adjoint:
+            return jax.vjp(lambda state: step(state, u), state)[1]
+        return jax.linearize(lambda state: step(state, u)[0], state)[1]
+
+    def _apply(
+        self, derivative: Callable, vector: Array, forcing: Array, outputs: list[Array]
+    ) -> Array:
+        """One step of the linear system."""
+        return forcing + (derivative((vector, outputs))[0] if self.adjoint else derivative(vector))
 
     def _in_order(self, sequence: Array) -> Array:
         return sequence[::-1] if self.adjoint else sequence
@@ -192,13 +199,13 @@ class ResponseJob(AbstractJob):
 
 
 def _at_all_steps(
-    linearise: Callable[[Array, Array], PyTree], states: Array, inputs: Array, success: Array
+    linearise: Callable[[Array, Array], PyTree], states: Array, inputs: Array
 ) -> tuple[list[Array], Callable[[list[Array]], Callable]]:
-    """Linearise every step of every member at once, and keep what the derivatives need.
+    """Linearise the steps along the first axis all at once, and keep what the derivatives need.
 
     Returns:
-        The arrays that differ from step to step, such as slopes, with the axes of members and
-        steps first. And a function from one step's arrays to its derivative, which holds the rest.
+        The arrays that differ from step to step, such as slopes. And a function from one step's
+        arrays to its derivative, which holds the rest.
     """
     found = {}
 
@@ -213,5 +220,4 @@ def _at_all_steps(
         leaves = [next(supply) if leaf is None else leaf for leaf in found["shared"]]
         return found["structure"].unflatten(leaves)
 
-    rows = jax.vmap(own_arrays)(*(solved_rows(array, success) for array in (states, inputs)))
-    return [array.reshape(states.shape[:2] + array.shape[1:]) for array in rows], with_own
+    return jax.vmap(own_arrays)(states, inputs), with_own
