@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse.csgraph
 import scipy.spatial
-from jaxtyping import Bool, Complex, Float, Int
+from jaxtyping import Complex, Float, Int
 
 from ...core.clusters import clusters
 from ..tolerance import Tolerance
@@ -87,10 +87,15 @@ class Merger(NamedTuple):
             degenerate = bool(least < rounding or 4 * least < most)
             extent = _distances(self.cycles[group[0]], self.cycles[group], self.radius).max()
             continuum = degenerate and bool(extent > _FAR)
-            multiple = self._least_multiple(group[0], least)
+            multiple = self._least_multiple(int(group[0]), float(least))
             found.append(
                 Distinct(
-                    members, logs[group[0]], self.error(least), multiple, degenerate, continuum
+                    members,
+                    logs[group[0]],
+                    self.error(float(least)),
+                    multiple,
+                    degenerate,
+                    continuum,
                 )
             )
         return found
@@ -146,9 +151,9 @@ def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def is_same(cycle: np.ndarray, other: np.ndarray, error: np.ndarray) -> Bool[np.ndarray, ""] | bool:
+def is_same(cycle: np.ndarray, other: np.ndarray, error: np.ndarray) -> bool:
     """Whether two cycles of the shape (multiple, period, n) are one orbit."""
-    return cycle.shape == other.shape and _distances(cycle, other[None], error)[0] <= 1
+    return cycle.shape == other.shape and bool(_distances(cycle, other[None], error)[0] <= 1)
 
 
 def _distances(cycle: np.ndarray, others: Cycles, units: np.ndarray) -> Float[np.ndarray, " count"]:

@@ -212,8 +212,8 @@ class _Search:
         orbit = Orbit(
             states=self.network.unflatten_state(jnp.asarray(states)),
             outputs=outputs,
-            residual=orbits.residual[member],
-            success=orbits.success[member],
+            residual=jnp.asarray(orbits.residual[member]),
+            success=jnp.asarray(True),
             result=Result(jnp.int8(Reason.success)),
             settled=jnp.asarray(settled),
             period=len(steps),

@@ -31,7 +31,7 @@ class _Front(NamedTuple):
 class _Pivots(NamedTuple):
     """The rows that give the first vector of a span, kept at the step that ends it."""
 
-    rows: Float[Array, "*steps n 3*n+1 lanes"]
+    rows: Float[Array, "*steps n columns lanes"]
     ends_span: Bool[Array, "*steps"]
 
 

@@ -176,7 +176,7 @@ def _finite_or_zero(array: Array) -> Array:
     return jnp.where(jnp.isfinite(array), array, 0)
 
 
-def _cuts(product: _Product) -> tuple[Bool[Array, "n-1 lanes"], Float[Array, "n-1 lanes"]]:
+def _cuts(product: _Product) -> tuple[Bool[Array, "places lanes"], Float[Array, "places lanes"]]:
     """Between which neighbouring rows a block ends, and how strongly those are still coupled.
 
     The coupling is zero if the basis vectors before a place span the same space a period later.
@@ -197,7 +197,7 @@ def _cuts(product: _Product) -> tuple[Bool[Array, "n-1 lanes"], Float[Array, "n-
 
 
 def _log_eigenvalues(
-    product: _Product, cuts: Bool[Array, "n-1 lanes"]
+    product: _Product, cuts: Bool[Array, "places lanes"]
 ) -> Complex[Array, "n lanes"]:
     block = jnp.cumsum(jnp.pad(cuts, ((1, 0), (0, 0))), 0)
     together = block[:, None] == block

@@ -150,7 +150,7 @@ def _tabulate(
             advance(len(places))
 
     with progress_bar("sweep", total, progress) as advance:
-        advance(np.count_nonzero(columns["regime"] != PENDING))
+        advance(int(np.count_nonzero(columns["regime"] != PENDING)))
         try:
             work = functools.partial(rows.compute, size)
             devices.spread(work, keep, chunks, rows.types, rows.survey.reentrant)
