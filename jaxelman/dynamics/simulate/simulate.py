@@ -12,7 +12,7 @@ from ...core.contexts import standard_modes
 from ...core.results import Result, fill_failures, warn_of_failures
 from ...models.delayed import AbstractDelayedNetwork, require_delayed
 from .arguments import FunctionOfTime, Numbers, as_batch, as_capacity, as_settings
-from .derivatives import solve_differentiably
+from .derivatives.primitive import solve_differentiably
 from .job import capacity_for_given_step, solve
 from .past import Past
 from .tile import RunMode

@@ -22,15 +22,15 @@ from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
-from ...batching.batches import Batch
-from ...batching.programs import bounded_jit
-from ...core.checks import is_concrete
-from ...core.contexts import standard_modes
-from ...core.internals import max_across_vmap
-from ...core.results import Reason
-from .arguments import only
-from .job import capacities, in_tiles, solve
-from .tile import RunMode, RunOutcome
+from ....batching.batches import Batch
+from ....batching.programs import bounded_jit
+from ....core.checks import is_concrete
+from ....core.contexts import standard_modes
+from ....core.internals import max_across_vmap
+from ....core.results import Reason
+from ..arguments import only
+from ..job import capacities, in_tiles, solve
+from ..tile import RunMode, RunOutcome
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

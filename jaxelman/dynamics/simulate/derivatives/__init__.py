@@ -1,0 +1,1 @@
+"""How does a run change with its arguments? The derivatives of `simulate`."""
