@@ -4,6 +4,8 @@ Run `python -m benchmarks.delays_interfaces [SIZE ...]`.
 """
 
 import argparse
+import functools
+import itertools
 
 import equinox as eqx
 import jax
@@ -30,7 +32,6 @@ def calls(size):
     weights, delays, one = varied("W"), varied("delays"), histories[0]
     shared = je.DelayedNetwork.from_weights(network.W, 1.0, bias=network.bias)
     jitted, mapped = jax.jit(states), jax.jit(jax.vmap(states, (None, 0)))
-    gradient = jax.jit(jax.grad(lambda network: (states(network, one) ** 2).sum()))
     tangent = jax.jit(lambda network: jax.jvp(lambda n: states(n, one), [network], [network]))
     return {
         "One": (lambda: states(network, one), 1),
@@ -41,8 +42,25 @@ def calls(size):
         "Weights": (lambda: states(weights, one), count),
         "Delays": (lambda: states(delays, one), count),
         "`jit(jvp)` in all parameters": (lambda: tangent(network), 1),
-        "`jit(grad)` in all parameters": (lambda: gradient(network), 1),
     }
+
+
+def gradient_row(size, count):
+    """A loss and its gradient in all parameters, under `jit`: their first calls and warm times."""
+    network, ts, histories = problem(size)
+
+    def loss(network, histories):
+        return (je.simulate(network, histories, ts).ys ** 2).sum()
+
+    both = {
+        name: functools.partial(jax.jit(function), network, histories[:count])
+        for name, function in (("run", loss), ("gradient", jax.grad(loss)))
+    }
+    jax.clear_caches()
+    first = {name: seconds(call) for name, call in both.items()}
+    warm = {name: 1e3 * time for name, time in best_times(both, repeats=10).items()}
+    columns = ((*times.values(), times["gradient"] / times["run"]) for times in (warm, first))
+    return size, count, *itertools.chain(*columns)
 
 
 def main():
@@ -56,6 +74,10 @@ def main():
             first = seconds(call)
             warm = best_times({name: call}, repeats=100, budget=1)[name]
             print_row(size, name, first, 1e3 * warm / count)
+    times = "Run, ms", "Gradient, ms", "Ratio", "First run, s", "First gradient, s", "Ratio"
+    print_header("Gradients", "Neurons", "Histories", *times)
+    for size, count in itertools.product(sizes, (1, 48)):
+        print_row(*gradient_row(size, count))
 
 
 if __name__ == "__main__":

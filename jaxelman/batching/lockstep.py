@@ -6,6 +6,7 @@ One tile is finished before the next starts, and a slice of work may end in the 
 
 import abc
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,9 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .batches import Batch
 from .jobs import FINISHED, SLICE_FLOPS, Work
-from .tiles import tile_of
 
 _RUNNING = 1  # the job's one stage
 # About a second. A second slice compiles the work once more, so the first is a long one.
@@ -43,8 +42,8 @@ class AbstractTile(abc.ABC):
         """The answer so far."""
 
 
-# From a tile's arguments by name, and the lanes that hold a wanted member.
-MakeTile = Callable[[dict[str, PyTree], Array], AbstractTile]
+# From the flat index of the member in each lane, and the lanes that hold a wanted member.
+MakeTile = Callable[[Array, Array], AbstractTile]
 
 
 class _Bookmark(NamedTuple):
@@ -57,98 +56,117 @@ class _Bookmark(NamedTuple):
 
 
 class Lockstep:
-    """A batch cut into tiles of `lanes` members, of which only the `wanted` need an answer."""
+    """A batch cut into tiles.
 
-    def __init__(self, make: MakeTile, batch: Batch, lanes: int, wanted: Bool[Array, "*#batch"]):
-        self.make, self.batch, self.lanes = make, batch, lanes
-        self.count = -(-batch.size // lanes)
-        flat = jnp.broadcast_to(wanted, batch.shape).ravel()
-        self.wanted = jnp.pad(flat, (0, -batch.size % lanes)).reshape(self.count, lanes)
+    Args:
+        make: Makes a tile.
+        shape: The batch axes.
+        lanes: How many members a tile has.
+        wanted: The members that need an answer. A tile with none is skipped, and answers zeros.
+        summed: A prefix of the answer. It marks the arrays that have one lane for a whole tile,
+            and are added up over the tiles. The others get the batch axes.
+    """
 
-    def begin(self) -> Work:
-        """The first slice."""
+    def __init__(
+        self,
+        make: MakeTile,
+        shape: tuple[int, ...],
+        lanes: int,
+        wanted: Bool[Array, "*#batch"],
+        summed: PyTree[bool] = False,
+    ):
+        self.make, self.shape, self.size, self.lanes = make, shape, math.prod(shape), lanes
+        self.count, self.summed = -(-self.size // lanes), summed
+        flat = jnp.broadcast_to(wanted, shape).ravel()
+        self.wanted = jnp.pad(flat, (0, -self.size % lanes)).reshape(self.count, lanes)
+
+    def blank(self) -> Work:
+        """The work before any slice, from which `advance` alone can do it all."""
 
         def sample() -> tuple[PyTree, PyTree]:
             tile = self._tile(jnp.int32(0))
             state = tile.start()
             return state, tile.answer(state)
 
+        def zeros(summed: bool, like: jax.ShapeDtypeStruct) -> Array:
+            return jnp.zeros((*(() if summed else self.shape), *like.shape[:-1]), like.dtype)
+
         state, answer = jax.eval_shape(sample)
         state = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), state)
-        rows = jax.tree.map(
-            lambda like: jnp.zeros((self.batch.size, *like.shape[:-1]), like.dtype), answer
-        )
         mark = _Bookmark(self._next_wanted(jnp.int32(0)), jnp.array(False), jnp.float32(0), state)
-        return self._slice(rows, mark, resumes=False)
+        return self._work(self._map(zeros, answer), mark)
+
+    def begin(self) -> Work:
+        """The first slice."""
+        return self._slice(self.blank(), _FLOPS_PER_SLICE, resumes=False)
 
     def advance(self, work: Work) -> Work:
         """One more slice."""
-        axes = len(self.batch.shape)
-        rows = jax.tree.map(lambda a: a.reshape(self.batch.size, *a.shape[axes:]), work.answer)
-        return self._slice(rows, work.notes, resumes=True)
+        return self._slice(work, _FLOPS_PER_SLICE, resumes=True)
 
-    def solve_at_once(self, checkpoint: bool = False) -> PyTree:
-        """The answer with no slices, in a form that JAX can differentiate.
+    def solve_at_once(self) -> PyTree:
+        """The answer, in one slice of any length."""
+        work = self.blank()
+        work = work._replace(notes=work.notes._replace(state=None))
+        return self._slice(work, np.inf, resumes=False).answer
 
-        With `checkpoint`, reverse mode keeps the intermediate values of one tile at a time.
-        """
-
-        def solve(index: Array) -> PyTree:
-            tile = self._tile(index)
-            state, _ = tile.advance(tile.start(), jnp.float32(jnp.inf))
-            return jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), tile.answer(state))
-
-        indices = np.arange(self.count, dtype=np.int32)
-        answers = jax.lax.map(jax.checkpoint(solve) if checkpoint else solve, indices)
-        rows = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: self.batch.size], answers)
-        return self._in_batch_shape(rows)
-
-    def _slice(self, rows: PyTree, mark: _Bookmark, resumes: bool) -> Work:
-        """Work on tile after tile, and write their answers into `rows`, one for each member."""
+    def _slice(self, work: Work, flops: float, resumes: bool) -> Work:
+        """Work on tile after tile, and enter their answers."""
 
         def turn(carry: tuple[PyTree, _Bookmark, Array]) -> tuple[PyTree, _Bookmark, Array]:
-            rows, mark, flops = carry
-            tile, places = self._tile(mark.tile), self._places(mark.tile)
+            answer, mark, flops = carry
+            tile = self._tile(mark.tile)
             state = tile.start()
             if resumes:
                 state = jax.tree.map(functools.partial(jnp.where, mark.started), mark.state, state)
             state, spent = tile.advance(state, flops)
-            rows = jax.tree.map(
-                lambda whole, part: whole.at[places].set(jnp.moveaxis(part, -1, 0), mode="drop"),
-                rows,
-                tile.answer(state),
-            )
             share = tile.share_done(state).astype(np.float32)
-            paused = share < 1
+            paused = (share < 1) & (mark.state is not None)
+            enter = functools.partial(self._enter, mark.tile, paused)
+            answer = self._map(enter, answer, tile.answer(state))
             following = jnp.where(paused, mark.tile, self._next_wanted(mark.tile + 1))
-            mark = _Bookmark(following, paused, jnp.where(paused, share, 0), state)
-            return rows, mark, jnp.where(paused, 0, flops - spent.astype(np.float32))
+            kept = None if mark.state is None else state
+            mark = _Bookmark(following, paused, jnp.where(paused, share, 0), kept)
+            return answer, mark, jnp.where(paused, 0, flops - spent.astype(np.float32))
 
         def goes_on(carry: tuple[PyTree, _Bookmark, Array]) -> Array:
             _, mark, flops = carry
             return (mark.tile < self.count) & (flops > 0)
 
-        flops = jnp.float32(_FLOPS_PER_SLICE)
+        answer, mark, budget = work.answer, work.notes, jnp.float32(flops)
         if self.count == 1:  # a loop would lengthen a short call
-            rows, mark, _ = turn((rows, mark._replace(tile=jnp.int32(0)), flops))
+            answer, mark, _ = turn((answer, mark._replace(tile=jnp.int32(0)), budget))
         else:
-            rows, mark, _ = jax.lax.while_loop(goes_on, turn, (rows, mark, flops))
-        tile = jnp.arange(self.batch.size).reshape(self.batch.shape) // self.lanes
+            answer, mark, _ = jax.lax.while_loop(goes_on, turn, (answer, mark, budget))
+        return self._work(answer, mark)
+
+    def _enter(self, index: Array, paused: Array, summed: bool, whole: Array, part: Array) -> Array:
+        if summed:
+            return whole + jnp.where(paused, 0, part[..., 0])
+        rows, part = whole.reshape(self.size, *part.shape[:-1]), jnp.moveaxis(part, -1, 0)
+        rows = (
+            part[: self.size]
+            if self.count == 1
+            else rows.at[self._places(index)].set(part, mode="drop")
+        )
+        return rows.reshape(whole.shape)
+
+    def _map(self, function: Callable[..., Array], *answers: PyTree) -> PyTree:
+        return jax.tree.map(function, jax.tree.broadcast(self.summed, answers[0]), *answers)
+
+    def _work(self, answer: PyTree, mark: _Bookmark) -> Work:
+        tile = jnp.arange(self.size).reshape(self.shape) // self.lanes
         stage = jnp.where(tile < mark.tile, np.int32(FINISHED), np.int32(_RUNNING))
         done = jnp.where(tile == mark.tile, mark.share_done, tile < mark.tile)
-        return Work(self._in_batch_shape(rows), stage, mark, done)
+        return Work(answer, stage, mark, done)
 
     def _places(self, index: Array) -> Int[Array, " lanes"]:
         return index * self.lanes + jnp.arange(self.lanes, dtype=jnp.int32)
 
     def _tile(self, index: Array) -> AbstractTile:
-        members = jnp.minimum(self._places(index), self.batch.size - 1)
-        return self.make(tile_of(self.batch, members), self.wanted[index])
+        return self.make(jnp.minimum(self._places(index), self.size - 1), self.wanted[index])
 
     def _next_wanted(self, index: Array) -> Int[Array, ""]:
         """The first tile from `index` on that holds a wanted member, or `count`."""
         tiles = jnp.arange(self.count, dtype=jnp.int32)
         return jnp.where(self.wanted.any(1) & (tiles >= index), tiles, self.count).min()
-
-    def _in_batch_shape(self, rows: PyTree) -> PyTree:
-        return jax.tree.map(lambda array: array.reshape(self.batch.shape + array.shape[1:]), rows)

@@ -40,6 +40,17 @@ def as_array(
 
     Any axes before those are batch axes. A string in `shape` names an axis of any positive size.
     """
+    array = as_argument(name, value, shape, dtype)
+    if isinstance(array, jax.Array):
+        return array
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array)
+
+
+def as_argument(
+    name: str, value: Any, shape: Sequence[int | str], dtype: np.dtype
+) -> Float[Array | np.ndarray, "..."]:
+    """`as_array` that leaves host values in NumPy. A compiled program takes them far sooner."""
     array = _real_array(name, value)
     core = array.shape[array.ndim - len(shape) :]
     if array.ndim < len(shape) or any(
@@ -51,7 +62,7 @@ def as_array(
     # Converting now keeps a constant concrete, and so checkable, inside a caller's jit.
     if not (isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type):
         with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
-            array = jax.device_put(array.astype(dtype))
+            array = array.astype(dtype)
     require(name, array, np.isfinite, f"finite in {dtype}")
     return array
 

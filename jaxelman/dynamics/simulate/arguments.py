@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from ...batching.batches import Batch
-from ...core.checks import as_array, as_count, is_concrete, require
+from ...core.checks import as_argument, as_array, as_count, is_concrete, require
 from ...models.delayed import AbstractDelayedNetwork, per_neuron
 from .control import RunSettings
 from .equations import UserFunction
@@ -23,7 +23,8 @@ FunctionOfTime = Callable[[Array], Numbers]
 _DEFAULT_TOLERANCES = {"float64": (1e-6, 1e-7), "float32": (1e-5, 1e-5)}  # rtol, atol
 _LEAST_CAPACITY = 8  # the ring keeps an eighth of its slots in reserve
 _MOST_CAPACITY = 2**22  # 256 MB for each neuron
-_MOST_STEPS = 2**30  # so that the 32-bit counters cannot overflow
+_MOST_REMEMBERED_TIMES = 1024  # a run with more takes far longer than moving them to the device
+MOST_STEPS = 2**30  # so that the 32-bit counters cannot overflow
 
 
 class RunArguments(NamedTuple):
@@ -133,7 +134,7 @@ def _checked_numbers(
         for name, value in (("step", step), ("max_step", max_step))
     )
     with jax.ensure_compile_time_eval():
-        most = jax.device_put(np.int32(min(max_steps, _MOST_STEPS)))
+        most = jax.device_put(np.int32(min(max_steps, MOST_STEPS)))
         none = jax.device_put(np.zeros(0, dtype))
     return RunSettings(none, none, rtol, atol, step, max_step, most)
 
@@ -152,11 +153,22 @@ def _as_number(name: str, value: ArrayLike, dtype: np.dtype, positive: bool = Fa
 
 
 def _as_times(name: str, value: Numbers, dtype: np.dtype) -> Float[Array, " times"]:
-    times = as_array(name, value, (), dtype)
+    times = as_argument(name, value, (), dtype)
     if times.ndim != 1:
         raise ValueError(f"{name} has shape {times.shape}, but a list of times was expected")
     require(name, times, _is_in_order, "no earlier than the time before it: sort the times")
-    return times
+    if isinstance(times, jax.Array):
+        return times
+    put = _remembered_times if times.size <= _MOST_REMEMBERED_TIMES else _on_device
+    return put(times.tobytes(), dtype)
+
+
+def _on_device(times: bytes, dtype: np.dtype) -> Float[Array, " times"]:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.frombuffer(times, dtype))
+
+
+_remembered_times = functools.lru_cache(16)(_on_device)
 
 
 def _is_in_order(times: np.ndarray) -> np.ndarray:
@@ -179,16 +191,18 @@ def _cast(tree: PyTree, dtype: np.dtype) -> PyTree:
     )
 
 
-def _as_state(name: str, value: Numbers, size: int, dtype: np.dtype) -> Float[Array, "*batch n"]:
+def _as_state(
+    name: str, value: Numbers, size: int, dtype: np.dtype
+) -> Float[Array | np.ndarray, "*batch n"]:
     """A number stands for all neurons. An array must have a value for each."""
     if jnp.isscalar(value):
         return per_neuron(name, value, size, dtype)
-    return as_array(name, value, (size,), dtype)
+    return as_argument(name, value, (size,), dtype)
 
 
 def _as_history(
     history: Numbers | FunctionOfTime | Past, ts: Array, size: int, dtype: np.dtype
-) -> Array | UserFunction | Past:
+) -> Array | np.ndarray | UserFunction | Past:
     if isinstance(history, Past):
         if (found := history.state.shape[-1]) != size:
             raise ValueError(f"history is a run of {found} neurons, but the network has {size}")
@@ -201,7 +215,7 @@ def _as_history(
 
 def _as_inputs(
     inputs: Numbers | FunctionOfTime | None, switch_times: Array, size: int, dtype: np.dtype
-) -> Array | UserFunction | None:
+) -> Array | np.ndarray | UserFunction | None:
     if inputs is None:
         return None
     if callable(inputs):

@@ -34,7 +34,7 @@ _TO_TAIL = np.linalg.inv(legendre.legvander(_POSITIONS, DEGREE))[-2:]
 TO_RUNNING_INTEGRAL = polynomial.polyvander(_POSITIONS, DEGREE + 1) @ TO_INTEGRAL
 
 # The Runge-Kutta matrix A: the integrals of the stages' Lagrange polynomials up to each stage.
-_RADAU = (
+RADAU = (
     polynomial.polyval(
         _POSITIONS[1:],
         polynomial.polyint(
@@ -47,10 +47,10 @@ _RADAU = (
 
 def _resolvent_coefficients() -> tuple[np.ndarray, np.ndarray]:
     """The adjugate and the determinant of I + z A as polynomials in z (Faddeev and LeVerrier)."""
-    determinant = np.poly(-_RADAU).real
+    determinant = np.poly(-RADAU).real
     adjugate = [np.eye(DEGREE)]
     for coefficient in determinant[1:-1]:
-        adjugate.append(coefficient * np.eye(DEGREE) - _RADAU @ adjugate[-1])
+        adjugate.append(coefficient * np.eye(DEGREE) - RADAU @ adjugate[-1])
     # The step's start needs no solving: give it a row and a column of zeros.
     return np.pad(adjugate, ((0, 1), (1, 0), (1, 0))), determinant
 
@@ -99,7 +99,7 @@ def roughness(values: Float[Array, "nodes *shape"]) -> Float[Array, "*shape"]:
     return jnp.abs(highest) + _NEXT_HIGHEST_SHARE * jnp.abs(next_highest)
 
 
-def decay_filter(z: Float[Array, "n #lanes"]) -> Callable[[Array], Array]:
+def decay_filter(z: Float[Array, "n #lanes"], transposed: bool = False) -> Callable[[Array], Array]:
     """The map from g at the nodes to y, where y = g - z ∫ y over a step of length 1, and g(0) = 0.
 
     It is rational in z and tends to zero as z grows, so no decay is too stiff.
@@ -112,7 +112,7 @@ def decay_filter(z: Float[Array, "n #lanes"]) -> Callable[[Array], Array]:
         columns = coefficients.T.astype(z.dtype)[..., None, None]
         return jnp.asarray(sum(columns[..., k, :, :] * power for k, power in enumerate(powers)))
 
-    inverse = evaluate(_ADJUGATE) / evaluate(_DETERMINANT)
+    inverse = evaluate(_ADJUGATE.mT if transposed else _ADJUGATE) / evaluate(_DETERMINANT)
     return lambda g: functools.reduce(
         operator.add, (inverse[node] * g[node] for node in range(1, DEGREE + 1))
     )

@@ -63,6 +63,7 @@ class StepReport(NamedTuple):
         limiting: The lanes whose error limits the step.
         steps_left: How many more steps each lane may take. It is negative if the lane has failed.
         work: What the step cost, counted in plain steps.
+        sweeps: How many it took.
     """
 
     accepted: Array
@@ -71,6 +72,7 @@ class StepReport(NamedTuple):
     limiting: Array
     steps_left: Array
     work: Array
+    sweeps: Array
 
 
 class ControllerState(NamedTuple):
@@ -151,7 +153,7 @@ class StepController(diffrax.AbstractStepSizeController):
         func: Callable,
         error_order: None,
     ) -> tuple[Array, ControllerState]:
-        return self._next_time(args, t0, self.initial), self.initial
+        return self.next_time(args, t0, self.initial), self.initial
 
     def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,
@@ -181,9 +183,10 @@ class StepController(diffrax.AbstractStepSizeController):
             ends, diffrax.RESULTS.event_occurred, diffrax.RESULTS.successful
         )
         now = jnp.where(keep, t1, t0)
-        return keep, now, self._next_time(args, now, state), False, state, result
+        return keep, now, self.next_time(args, now, state), False, state, result
 
-    def _next_time(self, equations: TileEquations, now: Array, state: ControllerState) -> Array:
+    def next_time(self, equations: TileEquations, now: Array, state: ControllerState) -> Array:
+        """Where the step from `now` ends."""
         now, end = jax.lax.stop_gradient(now), self.settings.end
         if self.settings.step is None:
             width = jnp.maximum(self._limit(equations, now, state.width), state.floor)

@@ -78,8 +78,7 @@ class Links(eqx.Module):
         weights: Zero where there is no link.
         delays: Of shape (1, 1, lanes) if the links share one.
         present: Which delays matter: those of the links that exist.
-        all_at_once: Whether to gather for all senders in one operation. That is slower than a loop,
-            but much faster to differentiate in reverse.
+        all_at_once: Whether to gather for all senders in one operation. Only a small tile gains.
     """
 
     weights: Float[Array, "senders n #lanes"]
@@ -95,7 +94,6 @@ class Links(eqx.Module):
         allowed: Bool[Array, "n senders #lanes"] | None,
         wanted: Bool[Array, " lanes"],
         zeros_count: bool,
-        all_at_once: bool,
     ) -> Self:
         """The `allowed` links of the `wanted` lanes. Zero weights are links if `zeros_count`."""
         weights = W if allowed is None else jnp.where(allowed, W, 0)
@@ -103,7 +101,7 @@ class Links(eqx.Module):
         if delays.shape[:2] == (1, 1):
             present = present.any((0, 1), keepdims=True)
         weights, delays, present = (jnp.swapaxes(a, 0, 1) for a in (weights, delays, present))
-        all_at_once |= weights[..., 0].size * len(wanted) < _SMALL_TILE
+        all_at_once = weights[..., 0].size * len(wanted) < _SMALL_TILE
         return cls(weights, delays, present, all_at_once)
 
     @property
@@ -140,17 +138,18 @@ class Links(eqx.Module):
     def total(self, values: Float[Array, "n #lanes"]) -> Float[Array, "n #lanes"]:
         """The input that senders with constant `values` give."""
         repeated = jnp.tile(values, (len(self.weights) // len(values), 1))
-        return self._weigh(repeated[:, None, None])[0]
+        return self.weigh(repeated[:, None, None])[0]
 
     def _receive(self, sent: Callable[..., Array], *per_link: Array) -> Array:
         """Weigh and add up `sent(neuron, *per_link)` over the senders."""
         senders, size, _ = self.weights.shape
         neurons = (jnp.arange(senders, dtype=jnp.int32) % size).reshape(-1, 1, 1, 1)
         if self.share_a_delay or self.all_at_once:
-            return self._weigh(sent(neurons, *per_link))
+            return self.weigh(sent(neurons, *per_link))
         return _sum_over(lambda w, *link: w * sent(*link), self.weights, neurons, *per_link)
 
-    def _weigh(self, values: Float[Array, "senders nodes #n #lanes"]) -> Array:
+    def weigh(self, values: Float[Array, "senders nodes #n #lanes"]) -> Array:
+        """Add up what each link carries, times its weight, over the senders."""
         if values.shape[2] == 1 and self.weights.shape[-1] == 1:
             weights = self.weights[..., 0]
             return jnp.einsum("ji,jml->mil", weights, values[:, :, 0], precision="highest")

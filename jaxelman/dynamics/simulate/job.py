@@ -24,16 +24,14 @@ from .equations import UserFunction
 from .past import ROWS, Past
 from .tile import RunMode, RunOutcome, RunTile, step_flops
 
-# A larger ring is slower to clear and to differentiate, so a small one is tried first. Under jit
+# A larger ring is slower to clear, so a small one is tried first. Under jit
 # each size is compiled whether or not it is needed, so the last is for eager calls alone.
 _CAPACITIES = 256, 4096, 65536
 _SHARED_DELAY_CAPACITIES = 64, 4096, 65536
-_DERIVATIVE_CAPACITIES = 256, 2048, 16384
 # The ring for a given step has room for its reserve and for some shorter steps, up to this size.
 _GIVEN_STEP_SLACK, _GIVEN_STEP_BYTES = 1.25, 2**27
 _TYPICAL_STEPS = 100.0  # as in the benchmarks; the length of a run must not change its chunks
 _MOST_HOT_BYTES = 4096  # counts as a member's innermost loop, which reads a few senders at a time
-_DERIVATIVE_LANES = 8  # a wider tile leaves room for too few checkpoints
 
 
 def solve(mode: RunMode, batch: Batch, progress: bool | None = None) -> RunOutcome:
@@ -81,9 +79,7 @@ def capacities(mode: RunMode, batch: Batch, eager: bool) -> list[int]:
     inherited = arguments.history.capacity if isinstance(arguments.history, Past) else 0
     if mode.capacity is not None:
         return [max(mode.capacity, inherited)]
-    if mode.moving is not None:
-        small, medium, large = _DERIVATIVE_CAPACITIES
-    elif arguments.delays.shape[-2:] == (1, 1):
+    if arguments.delays.shape[-2:] == (1, 1):
         small, medium, large = _SHARED_DELAY_CAPACITIES
     else:
         small, medium, large = _CAPACITIES
@@ -151,16 +147,22 @@ class _SimulationJob(jobs.AbstractJob):
 
 def in_tiles(mode: RunMode, batch: Batch) -> Lockstep:
     """The batch as tiles, with a ring of the mode's capacity."""
-    moving = None if mode.moving is None else RunArguments(**batch.unpack(list(mode.moving)))
 
-    def make(arguments: dict, wanted: Array) -> RunTile:
-        return RunTile(mode, RunArguments(**arguments)._replace(wanted=wanted), moving)
+    def make(members: Array, wanted: Array) -> RunTile:
+        given = RunArguments(**tiles.tile_of(batch, members))
+        return RunTile(mode, given._replace(wanted=wanted), moving_arguments(mode, batch))
 
     wanted = jnp.asarray(batch.unpack()["wanted"])
-    return Lockstep(make, batch, _lane_count(mode, batch), wanted)
+    return Lockstep(make, batch.shape, lane_count(mode, batch), wanted)
 
 
-def _lane_count(mode: RunMode, batch: Batch) -> int:
+def moving_arguments(mode: RunMode, batch: Batch) -> RunArguments | None:
+    """Under differentiation, whether each array has a tangent."""
+    return None if mode.moving is None else RunArguments(**batch.unpack(list(mode.moving)))
+
+
+def lane_count(mode: RunMode, batch: Batch) -> int:
+    """How many members take their steps together."""
     given = RunArguments(**batch.unpack())
     varies = RunArguments(**batch.unpack([math.prod(shape) > 1 for shape in batch.shapes]))
     clocks = varies.settings, varies.history if isinstance(varies.history, Past) else None
@@ -168,14 +170,12 @@ def _lane_count(mode: RunMode, batch: Batch) -> int:
     returns_derivative_of_ring = mode.resumable and mode.moving is not None
     if any(jax.tree.leaves(clocks)) or returns_derivative_of_ring:
         return 1
-    ring_bytes = _ring_bytes(mode, given)
+    # A step touches a small part of the ring, so it may be larger than the usual tile.
+    sizes = min(4 * _slot_bytes(given), _MOST_HOT_BYTES), _ring_bytes(mode, given) // 4
     if mode.moving is None:
-        # A step touches a small part of the ring, so it may be larger than the usual tile.
-        hot_bytes = min(4 * _slot_bytes(given), _MOST_HOT_BYTES)
-        return tiles.lane_count(batch.size, hot_bytes, ring_bytes // 4)
-    # The perturbed copy and the tangents each double the ring.
-    lanes = tiles.lane_count(batch.size, _MOST_HOT_BYTES, 4 * ring_bytes)
-    return min(batch.size, _DERIVATIVE_LANES, lanes)
+        return tiles.lane_count(batch.size, *sizes)
+    with_copies = tiles.lane_count(2 * batch.size, *sizes)
+    return min(batch.size, max(with_copies // 2, 1))
 
 
 def _slot_bytes(given: RunArguments) -> int:

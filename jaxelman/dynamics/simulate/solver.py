@@ -60,7 +60,6 @@ class CollocationSolver(diffrax.AbstractSolver):
         settings: The tolerances and limits.
         grid: Where to look for pulses.
         differentiated: Whether the run is for a derivative.
-        reversible: Whether the step must allow reverse-mode differentiation.
         steps_over_kinks: Whether to pass over the kinks that no output shows, as they are too many.
     """
 
@@ -70,7 +69,6 @@ class CollocationSolver(diffrax.AbstractSolver):
     settings: RunSettings
     grid: SampleGrid
     differentiated: bool = eqx.field(static=True)
-    reversible: bool = eqx.field(static=True)
     steps_over_kinks: bool = eqx.field(static=True)
 
     def init(self, terms: object, t0: object, t1: object, y0: object, args: object) -> NoReturn:
@@ -96,7 +94,7 @@ class CollocationSolver(diffrax.AbstractSolver):
         inputs = None
         if equations.inputs is not None:
             inputs = step.inputs_at(t0 + node_times(step.width))
-        step, nodes = step.solve(inputs, self.reversible)
+        step, nodes = step.solve(inputs)
         error, corrections, rounds = estimate_error(
             step, nodes, inputs, self.grid, self.steps_over_kinks, not self.differentiated
         )
@@ -149,7 +147,9 @@ def _judge(
     ):
         code = jnp.where((code == Reason.success) & failed, np.int32(reason), code)
     steps_left = jnp.where(code == Reason.success, settings.max_steps - effort, -1)
-    report = StepReport(accepted, worst, floor, limiting, steps_left, work=jnp.ones_like(worst))
+    report = StepReport(
+        accepted, worst, floor, limiting, steps_left, jnp.ones_like(worst), nodes.sweeps
+    )
     return report, SolverState(step.ring, code, effort, excuses, step.scale)
 
 

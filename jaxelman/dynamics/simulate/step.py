@@ -11,15 +11,12 @@ undelayed term is the linear decay, so a step no longer than the shortest delay 
 longer one reads its own result, so it is iterated to a fixed point. We call an iteration a sweep.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ...core.internals import any_across_vmap
 from . import collocation
 from .collocation import DEGREE, largest, mix, node_times
 from .control import RunSettings, time_resolution
@@ -108,7 +105,7 @@ class TrialStep(NamedTuple):
         margin = jnp.minimum(2 * self.resolution, self.width / 2)
         return jnp.clip(times, bounds[index] + margin, bounds[index + 1] - margin)
 
-    def solve(self, inputs: Array | None, reversible: bool) -> tuple["TrialStep", NodeValues]:
+    def solve(self, inputs: Array | None) -> tuple["TrialStep", NodeValues]:
         """Find the values at the nodes, and widen the scale to cover them."""
         equations, links, width, y0 = self.equations, self.equations.links, self.width, self.y0
         times = node_times(width)
@@ -145,8 +142,9 @@ class TrialStep(NamedTuple):
         nothing = jnp.zeros((COEFFICIENTS, *y0.shape), y0.dtype)
         is_implicit = (width > equations.shortest) & (self.t0 >= 0)
         first = NodeValues(x, f, received, nothing, nothing[0, 0], jnp.int32(0), is_implicit)
-        repeat = _repeat_reversibly if reversible else _repeat
-        return step, repeat(sweep, first, self.most_sweeps)
+        return step, jax.lax.while_loop(
+            lambda nodes: nodes.unsettled & (nodes.sweeps < self.most_sweeps), sweep, first
+        )
 
     def tolerance(self, size: Float[Array, "n lanes"]) -> Float[Array, "n lanes"]:
         """The error allowed in values of this size. It is positive, so that it can divide."""
@@ -181,25 +179,3 @@ def first_scale(settings: RunSettings, equations: TileEquations) -> Float[Array,
 def _scale_tolerance(settings: RunSettings) -> Float[Array, ""]:
     looser = jnp.maximum(settings.rtol, settings.atol)
     return jnp.minimum(_SCALE_TOLERANCES * looser, _MOST_SCALE_TOLERANCE)
-
-
-Sweep = Callable[[NodeValues], NodeValues]
-
-
-def _repeat(sweep: Sweep, first: NodeValues, most: int) -> NodeValues:
-    return jax.lax.while_loop(lambda nodes: nodes.unsettled & (nodes.sweeps < most), sweep, first)
-
-
-def _repeat_reversibly(sweep: Sweep, first: NodeValues, most: int) -> NodeValues:
-    """`_repeat` in a form that allows reverse mode."""
-
-    def if_unsettled(function: Sweep, nodes: NodeValues) -> NodeValues:
-        # Under vmap a plain condition would run both branches.
-        return jax.lax.cond(any_across_vmap(nodes.unsettled), function, lambda same: same, nodes)
-
-    def once(nodes: NodeValues, _: None) -> tuple[NodeValues, None]:
-        return if_unsettled(sweep, nodes), None
-
-    return if_unsettled(
-        lambda nodes: jax.lax.scan(eqx.filter_checkpoint(once), nodes, length=most)[0], first
-    )

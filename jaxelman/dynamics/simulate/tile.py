@@ -29,9 +29,6 @@ from .past import Past, Ring
 from .solver import CollocationSolver, SolverState
 from .step import first_scale
 
-# Reverse mode keeps as many checkpoints as fit in the cache. Fewer than the least repeat too many
-# steps, and more than the most save none.
-_CHECKPOINT_BYTES, _CHECKPOINTS = 2**24, (12, 48)
 _PERTURBATION = 0.05  # large enough to show above the tolerance, and small enough to stay linear
 _GOLDEN_ANGLE = 2.4  # its multiples give a pattern that no symmetry of a network shares
 
@@ -39,7 +36,7 @@ _GOLDEN_ANGLE = 2.4  # its multiples give a pattern that no symmetry of a networ
 # matrix product, for a neuron, and for starting its kernels. Vectors do this many lanes for one.
 _LINK_FLOPS, _PRODUCT_FLOPS, _NEURON_FLOPS, _STEP_FLOPS, _VECTOR_LANES = 200, 12, 1000, 40_000, 8
 _OUTPUTS_PER_STEP = 16  # that cost as much as one step
-_NEARLY_DONE = 0.999
+NEARLY_DONE = 0.999
 
 
 class RunMode(NamedTuple):
@@ -51,7 +48,6 @@ class RunMode(NamedTuple):
         capacity: How many steps the ring holds, or None to find out.
         least_capacity: Where that search may start.
         moving: Under differentiation, which of the batch's arrays have a tangent.
-        reversible: Whether the loops must allow reverse mode. They allow forward mode otherwise.
     """
 
     activation: Activations | None
@@ -59,7 +55,6 @@ class RunMode(NamedTuple):
     capacity: int | None
     least_capacity: int
     moving: tuple[bool, ...] | None = None
-    reversible: bool = False
 
 
 class RunOutcome(NamedTuple):
@@ -100,11 +95,18 @@ class RunTile(AbstractTile):
         mode: The static choices.
         given: The arguments, whose arrays end in an axis of lanes.
         moving: Under differentiation, whether each of those arrays has a tangent.
+        with_copies: Whether a differentiated run adds a perturbed copy of each member.
     """
 
-    def __init__(self, mode: RunMode, given: RunArguments, moving: RunArguments | None):
+    def __init__(
+        self,
+        mode: RunMode,
+        given: RunArguments,
+        moving: RunArguments | None,
+        with_copies: bool = True,
+    ):
         self.mode, self.member_count = mode, len(given.wanted)
-        if moving is not None:
+        if moving is not None and with_copies:
             given = _with_perturbed_copies(given, moving)
         history, inputs, bias = given.history, given.inputs, given.bias
         if not isinstance(inputs, UserFunction | None):
@@ -121,7 +123,7 @@ class RunTile(AbstractTile):
         # A zero weight is a link like any other for its own derivative.
         zeros_count = moving is not None and bool(moving.W)
         wanted = given.wanted & finite
-        links = Links.of(W, delays, given.allowed, wanted, zeros_count, mode.reversible)
+        links = Links.of(W, delays, given.allowed, wanted, zeros_count)
         valid &= wanted & ~(links.present & (links.delays < 0)).any((0, 1))
         links = eqx.tree_at(lambda links: links.present, links, links.present & valid)
         self.code = jnp.where(valid, np.int32(Reason.success), np.int32(Reason.invalid))
@@ -166,7 +168,7 @@ class RunTile(AbstractTile):
         return RunState(time, y, ys, jnp.int32(0), solver, controller)
 
     def advance(self, state: RunState, flops: Float[Array, ""]) -> tuple[RunState, Array]:
-        ts, each = self.settings.ts, self._step_flops()
+        ts, each = self.settings.ts, self.step_flops
         # diffrax goes through the earlier outputs again, which must be a small part of a slice.
         budget = jnp.maximum(flops / each, len(ts) / _OUTPUTS_PER_STEP).astype(ts.dtype)
         solution = self._integrate(state, budget)
@@ -174,29 +176,40 @@ class RunTile(AbstractTile):
         solver: SolverState = solution.solver_state  # pyright: ignore[reportAssignmentType]
         controller: ControllerState = solution.controller_state  # pyright: ignore
 
-        effort = solver.effort + controller.rejections
-        is_spent = (solver.code == Reason.success) & (effort > self.settings.max_steps)
-        code = jnp.where(is_spent, np.int32(Reason.max_steps_reached), solver.code)
         spent = controller.work * each + solver.ring.pieces.size + ys.size
-        rejections, work = state.controller.rejections, state.controller.work  # both zero
+        solver, controller = self.paused(solver, controller)
         return RunState(
             time=times[0],
             y=last[0],
             ys=jnp.where((ts < state.time)[:, None, None], state.ys, ys),
             steps=state.steps + solution.stats["num_accepted_steps"].astype(jnp.int32),
-            solver=solver._replace(code=code, effort=effort),
-            controller=controller._replace(rejections=rejections, work=work),
+            solver=solver,
+            controller=controller,
         ), spent
+
+    def paused(
+        self, solver: SolverState, controller: ControllerState
+    ) -> tuple[SolverState, ControllerState]:
+        """Charge the lanes for the rejected steps, and reset the controller's counts."""
+        effort = solver.effort + controller.rejections
+        is_spent = (solver.code == Reason.success) & (effort > self.settings.max_steps)
+        code = jnp.where(is_spent, np.int32(Reason.max_steps_reached), solver.code)
+        rejections, work = jax.tree.map(jnp.zeros_like, (controller.rejections, controller.work))
+        solver = solver._replace(code=code, effort=effort)
+        return solver, controller._replace(rejections=rejections, work=work)
 
     def share_done(self, state: RunState) -> Float[Array, ""]:
         start, end = self.start_time, self.settings.end
         is_over = (state.time >= end) | (state.solver.code != Reason.success).all()
-        return jnp.where(is_over, 1, jnp.fmin((state.time - start) / (end - start), _NEARLY_DONE))
+        return jnp.where(is_over, 1, jnp.fmin((state.time - start) / (end - start), NEARLY_DONE))
+
+    def final_code(self, code: Int[Array, " lanes"], time: Array) -> Int[Array, " lanes"]:
+        """Each lane's `Reason` if the run stops at this time."""
+        is_unfinished = (code == Reason.success) & (time < self.settings.end)
+        return jnp.where(is_unfinished, np.int32(Reason.max_steps_reached), code)
 
     def answer(self, state: RunState) -> RunOutcome:
-        code = state.solver.code
-        is_unfinished = (code == Reason.success) & (state.time < self.settings.end)
-        code = jnp.where(is_unfinished, np.int32(Reason.max_steps_reached), code)
+        code = self.final_code(state.solver.code, state.time)
         success = code == Reason.success
         outcome = RunOutcome(
             ys=jnp.where(success, state.ys, 0),
@@ -208,40 +221,39 @@ class RunTile(AbstractTile):
         )
         return jax.tree.map(lambda array: array[..., : self.member_count], outcome)
 
-    def _step_flops(self) -> int:
+    @property
+    def step_flops(self) -> int:
         links, lanes = self.equations.links, len(self.code)
         senders, size, _ = links.weights.shape
         in_vectors = lanes >= _VECTOR_LANES and links.delays.shape[-1] == 1
         return _STEP_FLOPS + lanes * step_flops(size, senders, links.share_a_delay, in_vectors)
 
-    def _integrate(self, state: RunState, budget: Float[Array, ""]) -> diffrax.Solution:
-        mode, settings, links = self.mode, self.settings, self.equations.links
-        solver = CollocationSolver(
-            settings,
+    @property
+    def solver(self) -> CollocationSolver:
+        links = self.equations.links
+        return CollocationSolver(
+            self.settings,
             self.grid,
-            differentiated=mode.moving is not None,
-            reversible=mode.reversible,
+            differentiated=self.mode.moving is not None,
             steps_over_kinks=links.delays.size > FEW_DELAYS and not links.share_a_delay,
         )
-        longest = self.grid.longest_steps
-        adjoint = diffrax.ForwardMode()
-        if mode.reversible:
-            affordable = _CHECKPOINT_BYTES // state.solver.ring.pieces.nbytes
-            adjoint = diffrax.RecursiveCheckpointAdjoint(int(np.clip(affordable, *_CHECKPOINTS)))
+
+    def controller(self, state: ControllerState, budget: Float[Array, ""]) -> StepController:
+        return StepController(self.settings, self.stops, self.grid.longest_steps, state, budget)
+
+    def _integrate(self, state: RunState, budget: Float[Array, ""]) -> diffrax.Solution:
         return diffrax.diffeqsolve(
             diffrax.ODETerm(lambda t, y, args: y),  # the solver reads the equations from `args`
-            solver,
+            self.solver,
             t0=state.time,
             t1=jnp.full_like(state.time, jnp.inf),  # the controller ends the run
             dt0=None,
             y0=state.y,
             args=self.equations,
-            stepsize_controller=StepController(
-                settings, self.stops, longest, state.controller, budget
-            ),
+            stepsize_controller=self.controller(state.controller, budget),
             throw=False,
             solver_state=state.solver,
-            **unchecked_output_times(settings.ts, adjoint),
+            **unchecked_output_times(self.settings.ts, diffrax.ForwardMode()),
         )
 
     def _as_past(self, state: RunState, code: Int[Array, " lanes"]) -> Past:

@@ -1,9 +1,8 @@
 """Forward and reverse derivatives of one solve, at no cost to a plain run.
 
-A diffrax loop of unknown length allows one mode or the other. So the derivative is a primitive of
-its own, linear in the tangents, which runs the forward-mode loop unless JAX transposes it. Either
-way it differentiates the solver's own steps ("discretise, then optimise"), and reverse mode uses
-diffrax's online checkpointing.
+A loop of unknown length cannot be transposed. So the derivative is a primitive of its own, linear
+in the tangents, which runs `forward.py` unless JAX transposes it, and `reverse.py` if it does.
+Either way it differentiates the solver's own steps ("discretise, then optimise").
 """
 
 import functools
@@ -23,14 +22,10 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
 from ....batching.batches import Batch
-from ....batching.programs import bounded_jit
-from ....core.checks import is_concrete
 from ....core.contexts import standard_modes
-from ....core.internals import max_across_vmap
-from ....core.results import Reason
-from ..arguments import only
-from ..job import capacities, in_tiles, solve
+from ..job import solve
 from ..tile import RunMode, RunOutcome
+from .passes import differentiate
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -43,25 +38,22 @@ def solve_differentiably(mode: RunMode, batch: Batch) -> RunOutcome:
 @functools.partial(solve_differentiably.defjvp, symbolic_zeros=True)
 @standard_modes
 def _(mode: RunMode, primals: tuple[Batch], tangents: PyTree) -> tuple[RunOutcome, RunOutcome]:
-    primals, tangents = jax.tree.map(jnp.asarray, primals), jax.tree.leaves(tangents)
+    (batch,), tangents = jax.tree.map(jnp.asarray, primals), jax.tree.leaves(tangents)
     moving = tuple(not isinstance(tangent, SymbolicZero) for tangent in tangents)
     ever_moving = tuple(map(bool, np.logical_or(moving, mode.moving or False)))
-    mode = mode._replace(moving=ever_moving)
-    outcome = solve_differentiably(mode, *primals)
+    # The values are those of a plain run. But a ring must have the steps of its derivative.
+    if mode.resumable:
+        mode = mode._replace(moving=ever_moving)
+    outcome = solve_differentiably(mode, batch)
+    if outcome.past is not None:
+        mode = mode._replace(capacity=outcome.past.capacity)
 
-    largest = max_across_vmap(outcome.capacity.max())
-    if is_concrete(largest):
-        sizes = (int(largest),)
-    elif outcome.past is not None:
-        sizes = (outcome.past.capacity,)
-    else:
-        sizes = tuple(capacities(mode, *primals, eager=False))
-    points, structure = jax.tree.flatten((*primals, outcome.code, outcome.capacity))
+    points, structure = jax.tree.flatten((batch, outcome.code, outcome.capacity))
+    floats, layout = jax.tree.flatten(eqx.filter(outcome, eqx.is_inexact_array))
+    types = tuple(map(_type_of, floats))
+    derivative = _Derivative(mode._replace(moving=ever_moving), structure, moving, layout, types)
     inputs = compress(tangents, moving)
-    types = tuple(_type_of(leaf) for leaf in jax.tree.leaves(outcome) if eqx.is_inexact_array(leaf))
-    mode = mode._replace(least_capacity=0)  # the sizes are chosen, so it must compile nothing
-    derivative = _Derivative(mode, sizes, structure, (*moving, False, False), types)
-    outputs = iter(_linear.bind(*points, *inputs, linear_map=derivative, transposed=False))
+    outputs = iter(_linear.bind(*points, *inputs, derivative=derivative, transposed=False))
     return outcome, jax.tree.map(
         lambda leaf: next(outputs) if eqx.is_inexact_array(leaf) else zero_from_primal(leaf, True),
         outcome,
@@ -73,119 +65,87 @@ def _type_of(array: Array | ShapedArray) -> ShapedArray:
 
 
 class _Derivative(NamedTuple):
-    """The derivative of a solve's float outputs in its moving arrays, at a point given later."""
+    """The derivative of a solve's float outputs in its moving arrays, at a point given later.
+
+    Attributes:
+        mode: The static choices.
+        point: The structure of the batch, with each member's code and the ring that it needed.
+        moving: Which of the batch's arrays have a tangent.
+        outputs: The structure of the outcome's floats.
+        output_types: Their shapes and dtypes.
+    """
 
     mode: RunMode
-    sizes: tuple[int, ...]
-    structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
+    point: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
     moving: tuple[bool, ...]
+    outputs: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
     output_types: tuple[ShapedArray, ...]
 
-    @property
-    def point_count(self) -> int:
-        return len(self.moving)
 
-    def result_types(self, transposed: bool, points: Sequence) -> Sequence[ShapedArray]:
-        """Tracing `apply` would tell them too, but takes seconds for a mode that is never run."""
-        return [*map(_type_of, compress(points, self.moving))] if transposed else self.output_types
-
-    def apply(self, transposed: bool, points: Sequence[Array], vectors: Sequence[Array]) -> list:
-        *_, code, needed = self.structure.unflatten(points)
-        active = code == Reason.success
-        moving = list(compress(points, self.moving))
-
-        def outputs(capacity: int, *moved: Array) -> list[Array]:
-            supply = iter(moved)
-            pairs = zip(points, self.moving, strict=True)
-            batch, *_ = self.structure.unflatten(next(supply) if m else p for p, m in pairs)
-            mode = self.mode._replace(capacity=capacity, reversible=transposed)
-            outcome = in_tiles(mode, only(batch, active)).solve_at_once(checkpoint=transposed)
-            # Should a member fail only now, its derivative must not pass for zero.
-            sound = jnp.where(active & (outcome.code != Reason.success), jnp.nan, 1)
-            ys = outcome.ys * sound[..., None, None].astype(outcome.ys.dtype)
-            return list(filter(eqx.is_inexact_array, jax.tree.leaves(outcome._replace(ys=ys))))
-
-        def run(capacity: int) -> list[Array]:
-            function = functools.partial(outputs, capacity)
-            if transposed:
-                return list(jax.vjp(function, *moving)[1](list(vectors)))
-            return jax.jvp(function, moving, list(vectors))[1]
-
-        # Under vmap a plain switch would run every branch.
-        index = max_across_vmap((needed.max() > np.array(self.sizes[:-1], np.int32)).sum())
-        return jax.lax.switch(index, [functools.partial(run, size) for size in self.sizes])
-
-
-class _Mapped(NamedTuple):
-    """A linear map under vmap. `mapped` says which points have a first axis; all vectors do."""
-
-    inner: "_LinearMap"
-    mapped: tuple[bool, ...]
-    size: int
-
-    @property
-    def point_count(self) -> int:
-        return len(self.mapped)
-
-    def result_types(self, transposed: bool, points: Sequence) -> Sequence[ShapedArray]:
-        pairs = zip(points, self.mapped, strict=True)
-        rows = [ShapedArray(point.shape[mapped:], point.dtype) for point, mapped in pairs]
-        types = self.inner.result_types(transposed, rows)
-        return [ShapedArray((self.size, *row.shape), row.dtype) for row in types]
-
-    def apply(self, transposed: bool, points: Sequence[Array], vectors: Sequence[Array]) -> list:
-        axes = [0 if mapped else None for mapped in self.mapped]
-        return jax.vmap(functools.partial(self.inner.apply, transposed), (axes, 0))(
-            list(points), list(vectors)
-        )
-
-
-_LinearMap = _Derivative | _Mapped
-
-
-def _apply(*arguments: Array, linear_map: _LinearMap, transposed: bool) -> list[Array]:
-    return _compiled(linear_map, transposed, arguments)
-
-
-@bounded_jit(static=2)
 @standard_modes
-def _compiled(linear_map: _LinearMap, transposed: bool, arguments: Sequence[Array]) -> list[Array]:
-    count = linear_map.point_count
-    return linear_map.apply(transposed, arguments[:count], arguments[count:])
+def _apply(*given: object, derivative: _Derivative, transposed: bool) -> list[Array]:
+    count, arguments = derivative.point.num_leaves, [*map(jnp.asarray, given)]
+    batch, code, needed = derivative.point.unflatten(arguments[:count])
+    vectors = derivative.outputs.unflatten(arguments[count:]) if transposed else arguments[count:]
+    results = differentiate(derivative.mode, derivative.moving, batch, code, needed, vectors)
+    return jax.tree.leaves(results)
 
 
-def _shapes(*avals: ShapedArray, linear_map: _LinearMap, transposed: bool) -> list:
-    return list(linear_map.result_types(transposed, avals[: linear_map.point_count]))
+def _shapes(*avals: ShapedArray, derivative: _Derivative, transposed: bool) -> list:
+    """Tracing `_apply` would tell them too, but takes seconds for a mode that is never run."""
+    inputs = map(_type_of, compress(avals, derivative.moving))
+    return list(inputs if transposed else derivative.output_types)
 
 
 def _transpose(
-    cotangents: list, *arguments: object, linear_map: _LinearMap, transposed: bool
+    cotangents: list, *arguments: object, derivative: _Derivative, transposed: bool
 ) -> list:
-    count = linear_map.point_count
+    count = derivative.point.num_leaves
     vectors = map(ad.instantiate_zeros, cotangents)
     results = _linear.bind(
-        *arguments[:count], *vectors, linear_map=linear_map, transposed=not transposed
+        *arguments[:count], *vectors, derivative=derivative, transposed=not transposed
     )
     pairs = zip(arguments[count:], results, strict=True)
     return [None] * count + [new if ad.is_undefined_primal(old) else None for old, new in pairs]
 
 
 def _batch(
-    arguments: Sequence[Array], axes: Sequence, *, linear_map: _LinearMap, transposed: bool
+    arguments: Sequence, axes: Sequence, *, derivative: _Derivative, transposed: bool
 ) -> tuple:
-    count = linear_map.point_count
+    """Make the mapped axis the first axis of the batch, so that its members share tiles."""
+    count = derivative.point.num_leaves
     size = next(a.shape[axis] for a, axis in zip(arguments, axes, strict=True) if axis is not None)
+    inputs, vectors = np.flatnonzero(derivative.moving), np.arange(count, len(arguments))
+    mapped = np.array([axis is not None for axis in axes])
+    mapped[count - 2 : count] = True  # each member's code and ring
+    if transposed:
+        mapped[inputs] = mapped[vectors] = True
+    else:  # an array and its tangent have one shape
+        mapped[inputs] = mapped[vectors] = mapped[inputs] | mapped[vectors]
     arguments = [
-        array if index < count and axis is None else batching.bdim_at_front(array, axis, size)
-        for index, (array, axis) in enumerate(zip(arguments, axes, strict=True))
+        batching.bdim_at_front(array, axis, size) if is_mapped else array
+        for array, axis, is_mapped in zip(arguments, axes, mapped, strict=True)
     ]
-    mapped = _Mapped(linear_map, tuple(axis is not None for axis in axes[:count]), size)
-    results = _linear.bind(*arguments, linear_map=mapped, transposed=transposed)
+    shapes = [arguments[index].shape for index in inputs]
+
+    batch, code, _ = derivative.point.unflatten(arguments[:count])
+    for index, own in enumerate(batch.shapes):
+        if mapped[index]:
+            missing = range(1, 1 + code.ndim - len(own))
+            arguments[index] = jnp.expand_dims(arguments[index], missing)
+    if not transposed:
+        for index, vector in zip(inputs, vectors, strict=True):
+            arguments[vector] = arguments[vector].reshape(arguments[index].shape)
+    types = tuple(ShapedArray((size, *row.shape), row.dtype) for row in derivative.output_types)
+    derivative = derivative._replace(output_types=types)
+    results = _linear.bind(*arguments, derivative=derivative, transposed=transposed)
+    if transposed:
+        results = [*map(jnp.reshape, results, shapes)]
     return results, [0] * len(results)
 
 
 def _second_order(
-    arguments: Sequence[Array], tangents: Sequence, *, linear_map: _LinearMap, transposed: bool
+    arguments: Sequence, tangents: Sequence, *, derivative: _Derivative, transposed: bool
 ) -> tuple:
     if transposed:
         raise NotImplementedError("simulate's second derivatives need jax.jacfwd(jax.jacfwd(...))")
@@ -193,7 +153,7 @@ def _second_order(
     moving, still = eqx.partition(list(arguments), is_moving)
     directions = eqx.filter(list(tangents), is_moving, is_leaf=lambda t: isinstance(t, ad.Zero))
     return jax.jvp(
-        lambda moved: _compiled(linear_map, False, eqx.combine(moved, still)),
+        lambda moved: _apply(*eqx.combine(moved, still), derivative=derivative, transposed=False),
         [moving],
         [directions],
     )
