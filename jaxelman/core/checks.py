@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+# What a caller may pass for an array: an array, a number, or nested lists of them.
+Numbers = ArrayLike | Sequence
 
 
 def is_concrete(tree: PyTree) -> bool:

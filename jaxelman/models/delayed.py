@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ..core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
+from ..core.checks import Numbers, as_array, as_count, as_key, float_dtype, is_concrete, require
 from ..core.fields import member_field
 from .activations import Activations, ActivationsLike, as_activations
 from .base import AbstractModel, Parameter, Shapes, Structure, assemble, blank_matrix, initialise
@@ -101,9 +101,9 @@ class AbstractDelayedNetwork(AbstractModel):
     def _from_fields(
         cls,
         W: Array,
-        delays: Any,
-        decay: Any,
-        bias: Any,
+        delays: Numbers,
+        decay: Numbers,
+        bias: Numbers,
         activation: ActivationsLike,
         **others: Any,
     ) -> Self:
@@ -140,9 +140,9 @@ class DelayedNetwork(AbstractDelayedNetwork):
     def __init__(
         self,
         size: int,
-        delays: Any = 1.0,
-        decay: Any = 1.0,
-        bias: Any = 0.0,
+        delays: Numbers = 1.0,
+        decay: Numbers = 1.0,
+        bias: Numbers = 0.0,
         activation: ActivationsLike = "tanh",
         *,
         key: PRNGKeyArray,
@@ -153,10 +153,10 @@ class DelayedNetwork(AbstractDelayedNetwork):
     @classmethod
     def from_weights(
         cls,
-        W: Any,
-        delays: Any,
-        decay: Any = 1.0,
-        bias: Any = 0.0,
+        W: Numbers,
+        delays: Numbers,
+        decay: Numbers = 1.0,
+        bias: Numbers = 0.0,
         activation: ActivationsLike = "tanh",
     ) -> Self:
         """Build a network from W (n, n), whose rows receive and whose columns send.
@@ -179,8 +179,8 @@ class DelayedNetwork(AbstractDelayedNetwork):
         cls,
         synapses: Iterable[Sequence[Any]],
         size: int | None = None,
-        decay: Any = 1.0,
-        bias: Any = 0.0,
+        decay: Numbers = 1.0,
+        bias: Numbers = 0.0,
         activation: ActivationsLike = "tanh",
     ) -> Self:
         """Build a network from a list of `(source, target, weight, delay)`.
@@ -251,9 +251,9 @@ class MAM(AbstractDelayedNetwork):
     def __init__(
         self,
         fields: Sequence[int],
-        delays: Any = 1.0,
-        decay: Any = 1.0,
-        bias: Any = 0.0,
+        delays: Numbers = 1.0,
+        decay: Numbers = 1.0,
+        bias: Numbers = 0.0,
         activation: ActivationsLike = "tanh",
         *,
         key: PRNGKeyArray,
@@ -265,11 +265,11 @@ class MAM(AbstractDelayedNetwork):
     @classmethod
     def from_weights(
         cls,
-        W: Any,
-        delays: Any,
+        W: Numbers,
+        delays: Numbers,
         fields: Sequence[int],
-        decay: Any = 1.0,
-        bias: Any = 0.0,
+        decay: Numbers = 1.0,
+        bias: Numbers = 0.0,
         activation: ActivationsLike = "tanh",
     ) -> Self:
         """Build a MAM as `DelayedNetwork.from_weights` does. W must be zero inside each field.
@@ -349,7 +349,7 @@ def _random_weights(size: int, key: PRNGKeyArray) -> Float[Array, "n n"]:
     return jax.random.normal(as_key(key), (size, size)) / math.sqrt(size)
 
 
-def _as_square(W: Any, dtype: np.dtype) -> Float[Array, "*batch n n"]:
+def _as_square(W: Numbers, dtype: np.dtype) -> Float[Array, "*batch n n"]:
     W = as_array("W", W, ("n", "n"), dtype)
     if W.shape[-2] != W.shape[-1]:
         raise ValueError(f"W has shape {W.shape}, but a square matrix was expected")
@@ -365,7 +365,7 @@ def _as_link(index: int, link: Sequence[Any]) -> tuple[int, int, Any, Any]:
     return source, as_count(f"the target of {name}", target, 0), weight, delay
 
 
-def _as_delays(value: Any, W: Array) -> Float[Array, "*batch _ _"]:
+def _as_delays(value: Numbers, W: Array) -> Float[Array, "*batch _ _"]:
     delays = as_array("delays", value, (), W.dtype)
     require("delays", delays, lambda delays: delays >= 0, "zero or more")
     if delays.ndim == 0:
@@ -380,7 +380,7 @@ def _as_delays(value: Any, W: Array) -> Float[Array, "*batch _ _"]:
 
 
 def _neuron_fields(
-    decay: Any, bias: Any, activation: ActivationsLike, size: int, dtype: np.dtype
+    decay: Numbers, bias: Numbers, activation: ActivationsLike, size: int, dtype: np.dtype
 ) -> dict[str, Any]:
     decay = per_neuron("decay", decay, size, dtype)
     require("decay", decay, lambda decay: decay >= 0, "zero or more")
@@ -391,7 +391,7 @@ def _neuron_fields(
     }
 
 
-def per_neuron(name: str, value: Any, size: int, dtype: np.dtype) -> Float[Array, "*batch n"]:
+def per_neuron(name: str, value: Numbers, size: int, dtype: np.dtype) -> Float[Array, "*batch n"]:
     """Convert a number, or an array whose last axis has size 1 or n, to a value for each neuron."""
     array = as_array(name, value, (), dtype)
     if array.shape[-1:] in ((), (1,)):

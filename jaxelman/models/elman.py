@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..core.checks import as_array, as_count, as_key, float_dtype
+from ..core.checks import Numbers, as_array, as_count, as_key, float_dtype
 from ..core.fields import member_field, replace
 from .activations import Activations, ActivationsLike, as_activations
 from .base import AbstractNetwork, Parameter, Shapes, Structure, assemble, blank_matrix, initialise
@@ -178,12 +178,12 @@ class Elman(AbstractElman):
     @classmethod
     def from_weights(
         cls,
-        A: Any,
-        B: Any,
-        C: Any = None,
-        alpha: Any = 0.0,
-        hidden_bias: Any = None,
-        output_bias: Any = None,
+        A: Numbers,
+        B: Numbers,
+        C: Numbers | None = None,
+        alpha: Numbers = 0.0,
+        hidden_bias: Numbers | None = None,
+        output_bias: Numbers | None = None,
         activation: ActivationsLike = "tanh",
         output_activation: ActivationsLike = "identity",
     ) -> Self:
@@ -276,14 +276,14 @@ class OHFElman(AbstractElman):
     @classmethod
     def from_weights(
         cls,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any,
-        alpha: Any = 0.0,
-        gamma: Any = 0.0,
-        hidden_bias: Any = None,
-        output_bias: Any = None,
+        A: Numbers,
+        B: Numbers,
+        C: Numbers | None,
+        D: Numbers,
+        alpha: Numbers = 0.0,
+        gamma: Numbers = 0.0,
+        hidden_bias: Numbers | None = None,
+        output_bias: Numbers | None = None,
         activation: ActivationsLike = "tanh",
         output_activation: ActivationsLike = "identity",
     ) -> Self:
@@ -361,12 +361,12 @@ def _random_weights(
 
 
 def _checked(
-    A: Any,
-    B: Any,
-    C: Any,
-    alpha: Any,
-    hidden_bias: Any,
-    output_bias: Any,
+    A: Numbers,
+    B: Numbers,
+    C: Numbers | None,
+    alpha: Numbers,
+    hidden_bias: Numbers | None,
+    output_bias: Numbers | None,
     activation: ActivationsLike,
     output_activation: ActivationsLike,
     dtype: np.dtype,

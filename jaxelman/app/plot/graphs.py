@@ -104,7 +104,9 @@ def _draw_layer(
         lines[1] = f"{layer.size} {kinds[0] if len(kinds) == 1 else 'mixed'}"
         if layer.alpha is not None and np.any(layer.alpha):
             lines.append(
-                f"α = {float(layer.alpha):.3g}" if np.ndim(layer.alpha) == 0 else "α varies"
+                f"α = {float(np.asarray(layer.alpha)):.3g}"
+                if np.ndim(layer.alpha) == 0
+                else "α varies"
             )
     box = {"boxstyle": "round,pad=0.5", **_fill(part)}
     # Arrows are cut at the box, which must therefore be laid out before them.

@@ -7,6 +7,7 @@ Those that do not settle get Newton's method on the whole cycle (`newton.py`), f
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple, Self
 
@@ -118,10 +119,8 @@ class OrbitJob(AbstractJob):
         inputs = each["inputs"]
         start = each.get("hint")
         if start is None:
-            start = jnp.tile(
-                flatten_state(network.rest_state).astype(inputs.dtype), (batch.size, 1)
-            )
-
+            rest = flatten_state(network.rest_state).astype(inputs.dtype)
+            start = jnp.tile(rest, (batch.size, 1))
         transposed = transposed_storage(network) if is_built_in(network) else lambda: network
 
         def step(states: Array, k: Array) -> tuple[Array, PyTree]:
@@ -138,6 +137,11 @@ class OrbitJob(AbstractJob):
         found = settled.found & _finite(last_outputs)
         if (loop := linear_loop(network)) is not None:
             found &= contracts(loop[..., None])
+        if self.hint == "rest":
+            # An integrator's run closes where it began, so only a way to the orbit shows that it
+            # is isolated. A warm start may well have no way to go.
+            way = abs(settled.states[:, 0] - start).max(1)
+            found &= way > self.tolerance.at(abs(settled.states[:, self.period // 2]).max(1))
         run = jax.vmap(Settling.at)(settled.resume_from, found)._replace(residual=settled.residual)
         run = run._replace(
             gap=jnp.where(found | self.sliced, run.gap, settled.residual),
@@ -157,7 +161,8 @@ class OrbitJob(AbstractJob):
     def _first_periods(self, batch: Batch) -> int:
         """How long `begin` follows a run. If it can finish them all, less must be compiled."""
         plan = plan_tiles(batch, self.size, self.period)
-        in_slice = plan.per_slice(self.period * -(-batch.size // plan.lanes) or 1)
+        tiles = max(math.ceil(batch.size / plan.lanes), 1)
+        in_slice = plan.per_slice(self.period * tiles)
         if self._narrow(plan) == plan and not (self.sliced and in_slice < self.max_periods):
             return self.max_periods
         enough = max(FIRST_STEPS // self.period, FIRST_PERIODS)

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ...core.checks import as_array, as_count, as_key, float_dtype
+from ...core.checks import Numbers, as_array, as_count, as_key, float_dtype
 from ...core.fields import member_field, replace
 from ...core.text import printable
 from ..activations import Activations, ActivationsLike, as_activations
@@ -55,8 +55,8 @@ class Layer:
 
     size: int
     activation: ActivationsLike = "tanh"
-    alpha: Any = None
-    bias: Any = None
+    alpha: Numbers | None = None
+    bias: Numbers | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class Link:
     source: str
     target: str
     delay: int = 0
-    weight: Any = None
+    weight: Numbers | None = None
 
 
 @built_in(lanes=True)
@@ -164,7 +164,7 @@ class LayeredNetwork(AbstractNetwork):
         output_activation: ActivationsLike = "identity",
         *,
         feedback: tuple[int, int] | None = None,
-        alpha: Any = None,
+        alpha: Numbers | None = None,
         key: PRNGKeyArray,
     ) -> Self:
         """A stack of layers named "layer1", "layer2" and so on, of which the last is the output.
@@ -202,7 +202,7 @@ class LayeredNetwork(AbstractNetwork):
         in_size: int,
         hidden_size: int,
         out_size: int,
-        alpha: Any = 0.0,
+        alpha: Numbers = 0.0,
         activation: ActivationsLike = "tanh",
         output_activation: ActivationsLike = "identity",
         *,

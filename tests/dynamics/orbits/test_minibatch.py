@@ -100,3 +100,15 @@ def test_a_small_slow_entry_is_judged_on_its_own_scale(float32):
         state = np.tanh(weights @ state + drive @ row)
     orbit = je.periodic_orbit(in_units(weights, drive, units), u)
     assert_allclose(orbit.states[0] / units, state, rtol=1e-3)
+
+
+def test_integrators_have_no_isolated_orbit(float32):
+    weights = np.stack([np.eye(N_STATES), 0.3 * A])
+    inputs = np.array([[[1.0, 0], [-1, 0]], np.zeros((2, 2))])
+
+    @jax.jit
+    def codes(A):
+        return je.periodic_orbit(je.Elman.from_weights(A, B, activation="identity"), inputs).result
+
+    assert (codes(weights[0]) == je.Reason.singular).all()
+    assert (codes(weights[1]) == je.Reason.success).all()
