@@ -66,6 +66,13 @@ class Closure(eqx.Module):
         return self.program.returned.unflatten(function(*jax.tree.leaves(arguments)))
 
     @property
+    def argument_shapes(self) -> list[jax.ShapeDtypeStruct]:
+        """The shape and dtype of each array that it takes."""
+        # From JAX 0.12 on, a program's constants count among its arguments.
+        jaxpr = self.program.jaxpr
+        return _shapes([*jaxpr.constvars, *jaxpr.invars][len(self.captured) :])
+
+    @property
     def result_shapes(self) -> PyTree[jax.ShapeDtypeStruct]:
         """The shape and dtype of each array that it returns."""
         return self.program.returned.unflatten(_shapes(self.program.jaxpr.outvars))

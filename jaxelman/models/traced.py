@@ -135,7 +135,7 @@ def _stand_in(z: Array) -> Array:
 
 
 def _activate(closure: Closure, z: Float[Array, "n *lanes"]) -> Array:
-    z = z.astype(closure.program.jaxpr.invars[0].aval.dtype)  # pyright: ignore[reportAttributeAccessIssue]
+    z = z.astype(closure.argument_shapes[0].dtype)
     if z.ndim == 1:
         return closure(z)
     lanes = max(array.shape[-1] for array in (z, *closure.captured))

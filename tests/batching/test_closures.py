@@ -32,6 +32,7 @@ def test_a_new_float_is_new_data_for_the_same_program(make):
     first, second = (Closure.trace(make(gain), X) for gain in (0.5, 1.0))
     assert jax.tree.structure(first) == jax.tree.structure(second)
     assert first.digest() != second.digest() == Closure.trace(make(1.0), X).digest()
+    assert first.argument_shapes == [jax.ShapeDtypeStruct(X.shape, X.dtype)]
     call = jax.jit(Closure.__call__)
     for closure, gain in (first, 0.5), (second, 1.0):
         jax.tree.map(assert_allclose, call(closure, X), make(gain)(X))

@@ -108,7 +108,7 @@ class Recipe(eqx.Module):
         return Closure.trace(self._essence, list(self.arrays), self.state).digest()
 
     def _call(self, arrays: MemberArrays, state: Array | np.ndarray) -> tuple[Batch, Columns]:
-        takes_state = len(self.closure.program.jaxpr.invars) > len(arrays)
+        takes_state = len(self.closure.argument_shapes) > len(arrays)
         return self.closure(arrays, state if takes_state else None)
 
     def _built(self, arrays: MemberArrays) -> Batch:
