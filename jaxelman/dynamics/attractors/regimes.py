@@ -76,7 +76,7 @@ class _RegimeJob(AbstractJob):
     def cost(self, batch: Batch) -> Cost:
         # Some runs of most batches need the whole transient.
         first_steps = 4 * self.period + FIRST_STEPS
-        return cost_of_steps(batch, self.size, 32, first_steps + self.transient / 16, first_steps)
+        return cost_of_steps(batch, self.size, 1, first_steps + self.transient / 16, first_steps)
 
     @property
     def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:

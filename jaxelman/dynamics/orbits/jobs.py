@@ -125,6 +125,8 @@ class OrbitJob(AbstractJob):
 
         def step(states: Array, k: Array) -> tuple[Array, PyTree]:
             u = jax.lax.dynamic_index_in_dim(inputs, k, 1, keepdims=False)
+            if batch.size == 1:  # XLA has a far quicker product for one vector than for one row
+                return jax.tree.map(lambda a: a[None], flat_step(network, states[0], u[0]))
             return jax.vmap(functools.partial(flat_step, transposed()))(states, u)
 
         periods = self.max_periods
