@@ -39,7 +39,9 @@ def progress(
             done += amount
             due = time.monotonic() - start > _PATIENCE_SECONDS if show is None else show
             if bar is None and due:
-                bar = stack.enter_context(_bar(insist=bool(show)))
+                bar = _bar(insist=bool(show))
+                if not bar.disable:  # older versions of rich end even a disabled bar with a newline
+                    stack.enter_context(bar)
                 bar.add_task(description, total=total, completed=int(done), note=note or "")
             if bar is not None and note is not None:
                 bar.update(bar.task_ids[0], completed=done, note=note)

@@ -144,6 +144,7 @@ def test_derivative_in_the_time_of_a_jump_in_the_history(float32):
         np.testing.assert_allclose(jax.grad(state)(0.7), 1, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_pulse_is_seen_under_jit_vmap_and_grad(float32):
     """It is seen though its height is zero, and no debugging mode objects."""
     network = je.DelayedNetwork.from_weights([[0]], 1)

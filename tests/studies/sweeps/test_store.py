@@ -51,6 +51,7 @@ def test_a_run_killed_on_three_devices_resumes_on_one(unbroken, tmp_path):
     assert xr.open_zarr(store, consolidated=False).regime.dtype == np.int8
 
 
+@pytest.mark.thorough
 def test_two_processes_share_a_sweep(unbroken, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
