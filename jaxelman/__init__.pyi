@@ -1,3 +1,4 @@
+from . import batching as batching
 from .app import plot as plot
 from .batching.host import PerMember as PerMember
 from .core.fields import member_field as member_field

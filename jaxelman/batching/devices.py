@@ -18,8 +18,9 @@ from jaxtyping import Array, Int, PyTree
 
 from .batches import Batch
 from .jobs import SLICE_FLOPS, Cost
+from .target import on_cpu, platform
 from .threads import core_count, in_threads, stop_if_cancelled
-from .tiles import on_cpu, select
+from .tiles import select
 
 Indices = Int[np.ndarray, " members"]
 MemberArrays = Sequence[Array | np.ndarray]  # those that all members share stay on the host
@@ -156,13 +157,13 @@ def _on_this_host(work: Solve, keep: Keep, chunks: Sequence[range], reentrant: b
 
     task = finish if on_cpu() else finish_on_a_free_device
     # A lone chunk stays in this thread, where its jobs have all the cores.
-    together = len(chunks) > 1 and (reentrant or not on_cpu())
+    together = len(chunks) > 1 and (reentrant or platform() != "cpu")
     for _ in in_threads(task, chunks, together):
         pass
 
 
 def _accelerators() -> list:
-    return [] if on_cpu() else jax.local_devices()
+    return [] if on_cpu() else jax.local_devices(backend=platform())
 
 
 def _worker_count() -> int:

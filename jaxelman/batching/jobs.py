@@ -23,8 +23,9 @@ from ..core.internals import is_reentrant
 from ..core.progress import progress as progress_bar
 from .batches import Batch
 from .programs import bounded_jit, program, signature
+from .target import on_cpu
 from .threads import free_cores, in_threads, stop_if_cancelled
-from .tiles import on_cpu, select
+from .tiles import select
 
 # A core does about this many operations on small arrays in half a second.
 SLICE_FLOPS = 2**31

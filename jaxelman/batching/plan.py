@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from .batches import Batch
 from .jobs import SLICE_FLOPS, Cost
-from .tiles import lane_count, on_cpu, own_bytes
+from .target import on_cpu
+from .tiles import lane_count, own_bytes
 
 # An activation costs about as much as this many multiplications and additions.
 _FLOPS_PER_ENTRY = 30

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from .tiles import on_cpu
+from .target import cached_by_plan, platform
 
 # Far more than one study uses at a time, and about a gigabyte at most.
 _PROGRAMS_KEPT = 192
@@ -25,7 +25,7 @@ _CPU_OPTIONS = {
 
 def compiler_options() -> dict[str, Any] | None:
     """For a program that runs on each core. They are refused inside a caller's `jit`."""
-    return _CPU_OPTIONS if on_cpu() else None
+    return _CPU_OPTIONS if platform() == "cpu" else None
 
 
 def signature(tree: PyTree) -> tuple[Hashable, tuple]:
@@ -34,7 +34,7 @@ def signature(tree: PyTree) -> tuple[Hashable, tuple]:
     return structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)
 
 
-@functools.lru_cache(_PROGRAMS_KEPT)
+@cached_by_plan(_PROGRAMS_KEPT)
 def program(
     function: Callable,
     static: tuple[Hashable, ...],

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from .batches import Batch
+from .target import on_cpu
 
 Record = TypeVar("Record")
 
@@ -21,10 +22,6 @@ _VECTOR = 8  # the floats of 64 bits in the widest vector register
 _CPU_TILE_BYTES, _ACCELERATOR_TILE_BYTES = 32 * 2**20, 2**30
 _MAX_VECTORISED_BYTES = 48 * 2**10  # a larger member fills the vector registers by itself
 _ANY_TURNS = 2**31 - 1
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def lane_count(members: int, hot_bytes: int, total_bytes: int) -> int:

@@ -22,13 +22,15 @@ _STANDARD = (
     (jax.numpy_dtype_promotion, "standard"),
     (jax.debug_nans, False),
     (jax.debug_infs, False),
+    # A GPU would round float32 products to 10 bits, and no orbit would close.
+    (jax.default_matmul_precision, "highest"),
 )
 # Every setting that a `with` block can change, such as `jax.enable_x64`.
 _SETTINGS = [value for value in vars(jax).values() if isinstance(value, type(jax.debug_nans))]
 
 
 def standard_modes(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """Run `function` with JAX's debugging modes off. They still hold for the caller's own code.
+    """Run `function` with JAX's debugging modes off, and every product at full precision.
 
     It goes on public calls, and on custom derivatives, which JAX may trace after the call is over.
     """

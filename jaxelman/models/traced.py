@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, PyTree
 from ..batching.closures import Closure
 from ..batching.tiles import in_each_lane
 from ..batching.workload import workload
+from ..core.contexts import standard_modes
 from ..core.fields import Declaration, Ranked, construct, declarations, member_field, replace
 from .activations import NAMED, Activation, Activations
 from .base import AbstractNetwork, Network
@@ -28,6 +29,7 @@ Arrays = list[Array]
 _DERIVED_LAYERS_KEPT = 256  # tracing one takes as long as ten short runs
 
 
+@standard_modes
 def trace_network(
     network: AbstractNetwork,
     inputs: Array | np.ndarray | jax.ShapeDtypeStruct,

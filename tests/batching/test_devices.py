@@ -2,12 +2,12 @@ import subprocess
 import sys
 
 PROGRAM = """
-import threading
+import os, threading
 import jax, jax.numpy as jnp, numpy as np
 from jaxelman.batching import devices
 
 jax.config.update("jax_num_cpu_devices", 3)
-devices.on_cpu = lambda: False  # so they count as accelerators
+os.environ["JAXELMAN_PLAN"] = "accelerator"  # so they count as accelerators
 used, pair = np.full(40, -1), threading.Barrier(2, timeout=60)
 
 def work(chunk):
@@ -17,7 +17,7 @@ def work(chunk):
 def keep(members, answers):
     used[members] = answers["device"]
 
-devices.spread(work, keep, [range(k, k + 5) for k in range(0, 40, 5)], {}, reentrant=False)
+devices.spread(work, keep, [range(k, k + 5) for k in range(0, 40, 5)], {}, reentrant=True)
 assert set(used) == {0, 1, 2}, used
 """
 

@@ -17,7 +17,8 @@ from jaxtyping import Array, Float, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import AbstractJob, Cost, Work, run
-from ...batching.tiles import on_cpu, own_bytes
+from ...batching.target import on_cpu
+from ...batching.tiles import own_bytes
 from ...proofs.certify import certify
 from ..optimise.descent import Descent, advance, begin
 from ..optimise.sensitivity import Vector

@@ -87,6 +87,7 @@ def digest(members: SweepMembers, options: SweepOptions) -> str:
         leaves = jax.tree.leaves(eqx.filter((network, inputs), eqx.is_array))
         return leaves, moved, measured(options, network, inputs, state)
 
-    traced = jax.jit(lambda arrays: essence(arrays), keep_unused=True).trace(members.one)
-    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    with jax.default_matmul_precision(None):
+        traced = jax.jit(lambda arrays: essence(arrays), keep_unused=True).trace(members.one)
+        text = traced.lower(lowering_platforms=("cpu",)).as_text()
     return members.digest(f"{dataclasses.replace(options, measure=None)}\n{text}")

@@ -175,7 +175,7 @@ def test_bad_arguments_are_named(call, message):
 
 
 def test_the_hot_paths_lower_for_cuda_without_the_host(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setenv("JAXELMAN_PLAN", "accelerator")
     A, B, u = ensemble(18, 7, 301, gain=1)
 
     def work(A, B):
