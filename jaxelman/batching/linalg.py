@@ -12,8 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree, Shaped
 
+from .target import on_cpu
+
 _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
+_FILLS_AN_ACCELERATOR = 128  # a larger matrix is work enough for a GPU by itself
 _MIN_SHARED = 12  # a shared matrix this wide is worth a library call
 _CLEARLY_BELOW_ONE = 0.9  # a norm that rounding cannot have brought down from 1
 _IN_ADJOINT = contextvars.ContextVar("in_adjoint", default=False)
@@ -30,6 +33,11 @@ def _pairwise(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) 
 def _stored(finite: Array) -> Array:
     """The same values. XLA keeps a quotient, where it would recompute a product for each use."""
     return finite / (1 + 0 * finite)
+
+
+def prefers_library(columns: int) -> bool:
+    """Whether to leave QR or eigenvalues to a library, which takes one matrix at a time."""
+    return on_cpu() or columns > _FILLS_AN_ACCELERATOR
 
 
 def each_matrix(function: Callable[..., PyTree], *tiles: Float[Array, "... #lanes"]) -> PyTree:
@@ -128,25 +136,47 @@ def triangularize(matrix: Float[Array, "m p #lanes"], columns: int) -> Float[Arr
     that the determinant is kept.
     """
     m = len(matrix)
-    if matrix.shape[-1] == 1 or columns > _MAX_ELIMINATED:
+    if (matrix.shape[-1] == 1 or columns > _MAX_ELIMINATED) and prefers_library(columns):
         return flip_last_row(*each_matrix(_reflect_rows, *jnp.split(matrix, [columns], axis=1)))
-    rows = jnp.arange(m)[:, None]
 
     def reflect(k: Array, matrix: Array) -> Array:
-        column = _stored(jnp.where(rows >= k, matrix[:, k], 0))
-        scale = peak(column)
-        scale = jnp.where(scale > 0, scale, 1)
-        length = scale * jnp.sqrt(_pairwise(jnp.add, jnp.unstack(jnp.square(column / scale))))
-        unit = column / jnp.where(length > 0, length, 1)
-        normal = _stored(jnp.where(rows == k, unit + jnp.copysign(1, unit), unit))
-        overlap = _pairwise(jnp.add, [normal[i] * matrix[i] for i in range(m)])
-        overlap = _stored(overlap / jnp.where(length > 0, abs(normal[k]), 0.5))
-        return matrix - normal[:, None] * overlap
+        return _reflected(matrix, *_reflection(matrix, k))
 
     reflections = min(columns, m - 1)
     matrix = jax.lax.fori_loop(0, reflections, reflect, matrix)
-    below = (rows > jnp.arange(matrix.shape[1])) & (jnp.arange(matrix.shape[1]) < columns)
-    return flip_last_row(jnp.where(below[..., None], 0, matrix), reflections % 2 == 1)
+    return flip_last_row(_upper(matrix, columns), reflections % 2 == 1)
+
+
+def _upper(matrix: Float[Array, "m p #lanes"], columns: int) -> Float[Array, "m p #lanes"]:
+    """With zeros below the diagonal of the first `columns` columns."""
+    rows, column = jnp.arange(len(matrix))[:, None], jnp.arange(matrix.shape[1])
+    return jnp.where(((rows > column) & (column < columns))[..., None], 0, matrix)
+
+
+def _reflection(
+    matrix: Float[Array, "m p #lanes"], k: Array
+) -> tuple[Float[Array, "m #lanes"], Float[Array, " #lanes"]]:
+    """The normal of the reflection that clears column k, and half of its squared length."""
+    rows = jnp.arange(len(matrix))[:, None]
+    column = _stored(jnp.where(rows >= k, matrix[:, k], 0))
+    scale = peak(column)
+    scale = jnp.where(scale > 0, scale, 1)
+    length = scale * jnp.sqrt(_sum_of_rows(jnp.square(column / scale)))
+    unit = column / jnp.where(length > 0, length, 1)
+    normal = _stored(jnp.where(rows == k, unit + jnp.copysign(1, unit), unit))
+    return normal, jnp.where(length > 0, abs(normal[k]), 0.5)
+
+
+def _reflected(matrix: Array, normal: Array, half_square: Array) -> Array:
+    if len(matrix) > _MAX_UNROLLED:
+        overlap = (normal[:, None] * matrix).sum(0)
+    else:
+        overlap = _pairwise(jnp.add, [normal[i] * matrix[i] for i in range(len(matrix))])
+    return matrix - normal[:, None] * _stored(overlap / half_square)
+
+
+def _sum_of_rows(rows: Array) -> Array:
+    return rows.sum(0) if len(rows) > _MAX_UNROLLED else _pairwise(jnp.add, jnp.unstack(rows))
 
 
 def _reflect_rows(left: Float[Array, "m k"], right: Float[Array, "m p"]) -> tuple[Array, Array]:
@@ -171,12 +201,28 @@ def orthonormalize(
     """The thin QR factorisation in each lane."""
     n, p, lanes = matrix.shape
     if p == 1:
-        length = jnp.sqrt(_pairwise(jnp.add, jnp.unstack(jnp.square(matrix))))
+        length = jnp.sqrt(_sum_of_rows(jnp.square(matrix)))
         return jnp.where(length == 0, n**-0.5, matrix / length), length[None]
     if lanes == 1 or n > _MAX_ELIMINATED:
-        return each_matrix(jnp.linalg.qr, matrix)
+        return each_matrix(jnp.linalg.qr, matrix) if prefers_library(p) else _thin_qr(matrix)
     rows = triangularize(jnp.concatenate([matrix, identity(n, matrix)], 1), p)
     return rows[:p, p:].swapaxes(0, 1), rows[:p, :p]
+
+
+def _thin_qr(matrix: Float[Array, "n p #lanes"]) -> tuple[Array, Array]:
+    """Keep the reflections, and apply them in reverse to the first columns of the identity."""
+    n, p, _ = matrix.shape
+
+    def reflect(matrix: Array, k: Array) -> tuple[Array, tuple[Array, Array]]:
+        reflection = _reflection(matrix, k)
+        return _reflected(matrix, *reflection), reflection
+
+    def undo(basis: Array, reflection: tuple[Array, Array]) -> tuple[Array, None]:
+        return _reflected(basis, *reflection), None
+
+    rows, reflections = jax.lax.scan(reflect, matrix, jnp.arange(p))
+    eye = jnp.broadcast_to(jnp.eye(n, p, dtype=matrix.dtype)[..., None], matrix.shape)
+    return jax.lax.scan(undo, eye, reflections, reverse=True)[0], _upper(rows[:p], p)
 
 
 def diagonal(matrix: Shaped[Array, "n p #lanes"]) -> Shaped[Array, "_ #lanes"]:

@@ -123,6 +123,11 @@ def in_each_lane(function: Callable[..., PyTree], lanes: int, *arguments: PyTree
     return jax.vmap(member, -1, -1, axis_size=lanes)(own)
 
 
+def lanes_of(record: PyTree) -> int:
+    """The width of the tile that a record belongs to."""
+    return jax.tree.leaves(record)[0].shape[-1]
+
+
 def where_lanes(mask: Bool[Array, " #lanes"] | bool, new: Record, old: Record) -> Record:
     """The record `new` in some lanes of a tile, and `old` in the others."""
     return jax.tree.map(lambda new, old: jnp.where(mask, new, old), new, old)

@@ -25,8 +25,10 @@ from ..arguments import NetworkLike, as_network
 from ..orbits.implicit import shielded
 from ..orbits.orbit import Orbit
 from ..system import flat_step
+from .dominant import dominant_exponents
+from .eigen import eigensystem, eigenvalues
 from .multipliers import MultiplierJob, is_stable
-from .structure import on_loops
+from .structure import MAX_ANALYSED, on_loops
 
 # With fewer steps or states than this, no product of sensible weights underflows.
 _LEAST_UNDERFLOW = 8
@@ -110,6 +112,8 @@ def leading_exponent(
     fill: ArrayLike = np.nan,
 ) -> Float[Array, "*batch"]:
     """`floquet(...).exponents[..., 0]` at a fraction of the cost, for use in a loss.
+
+    Above 512 states it forms no Jacobian, and its gradient none either.
 
     Args:
         network: The network that has the orbit.
@@ -208,8 +212,10 @@ def _leading_exponent(batch: Batch, fill: ArrayLike) -> Array:
         logs = _plain_logs(inputs=inputs, success=success, loops_only=loops_only, **rest).real
         return jnp.where(success, logs[logs.argmax()] / len(inputs), fill)
 
-    exponents = batch.map(functools.partial(member, False))
     period, size = batch.unpack()["states"].shape[-2:]
+    if size > MAX_ANALYSED:
+        return jnp.where(batch.unpack()["success"], dominant_exponents(batch), fill)
+    exponents = batch.map(functools.partial(member, False))
     if min(period, size) < _LEAST_UNDERFLOW:
         return exponents
     # A long delay line keeps entries of 1 in the product, beside which a loop's may underflow.
@@ -261,14 +267,14 @@ def _resolved_logs(values: Array) -> Array:
 def _log_eigenvalues(matrix: Float[Array, "n n"]) -> Complex[Array, " n"]:
     """The logarithms of the eigenvalues, or -inf for those that rounding may have spoilt."""
     loops = on_loops(matrix[..., None] != 0)[..., 0]
-    return _resolved_logs(jnp.linalg.eigvals(jnp.where(loops, matrix, 0)))
+    return _resolved_logs(eigenvalues(jnp.where(loops, matrix, 0)))
 
 
 @_log_eigenvalues.defjvp
 @standard_modes
 def _log_eigenvalues_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # JAX's own rule inverts the eigenvectors, so one defective eigenvalue would spoil them all.
-    values, left, right = jax.lax.linalg.eig(*primals)
+    values, left, right = eigensystem(*primals)
     logs = _resolved_logs(values)
     weights = 1 / (values * (left.conj() * right).sum(0))
     weights = jnp.where(jnp.isfinite(logs.real) & jnp.isfinite(weights), weights, 0)

@@ -14,7 +14,7 @@ from ...batching.batches import Batch
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work, run
 from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
 from ...batching.programs import bounded_jit
-from ...batching.tiles import update_in_tiles
+from ...batching.tiles import lanes_of, update_in_tiles
 from ...core.checks import as_count, float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...core.results import Reason, Result, fill_failures, warn_of_failures
@@ -130,8 +130,8 @@ class _LyapunovJob(AbstractJob):
     def begin(self, batch: Batch) -> Work:
         plan = self.plan(batch)
 
-        def begin_tile(_: PyTree, **tile: PyTree) -> tuple[PyTree, bool]:
-            averager = self.averager(plan.lanes, **tile)
+        def begin_tile(record: PyTree, **tile: PyTree) -> tuple[PyTree, bool]:
+            averager = self.averager(lanes_of(record), **tile)
             sums = averager.lead_in()
             frame = averager.frame(sums.state, plan.per_slice(self.size))
             if self.sliced:
@@ -158,7 +158,7 @@ class _LyapunovJob(AbstractJob):
         )
 
         def go_on(record: tuple, **tile: PyTree) -> tuple[tuple, bool]:
-            averager, (_, sums, frame) = self.averager(plan.lanes, **tile), record
+            averager, (_, sums, frame) = self.averager(lanes_of(record), **tile), record
             sums = _blocks(averager, sums, frame, done, until)
             return (averager.exponents(sums), sums, frame), False
 

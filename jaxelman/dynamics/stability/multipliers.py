@@ -18,11 +18,12 @@ from jaxtyping import Array, Bool, Complex, Float, Int, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import AbstractJob, Cost, Work
-from ...batching.linalg import diagonal, each_matrix, identity, matmul, orthonormalize
+from ...batching.linalg import diagonal, identity, matmul, orthonormalize
 from ...batching.plan import cost_of_steps, plan_tiles
 from ...batching.tiles import update_in_tiles
 from ...models.base import AbstractNetwork
 from ..system import Cycle, Matrix, PeriodicSystem, State
+from .eigen import eigensystems
 from .structure import Links, balance, on_loops
 
 _MAX_PASSES = 200  # blocks part within a few passes, so this only ends one that is stuck on noise
@@ -94,7 +95,7 @@ class MultiplierJob(AbstractJob):
         def work(
             logs: Array, network: AbstractNetwork, inputs: Array, states: Cycle, **_: Array
         ) -> tuple[Array, bool]:
-            states = jnp.broadcast_to(states, (self.period, self.size, lanes))
+            states = jnp.broadcast_to(states, (self.period, *logs.shape))
             factors = _Factors.along(PeriodicSystem.of(network, inputs), states)
             # Rounding leaves noise where the rank says that the multipliers are zero.
             is_zero = jnp.arange(self.size)[:, None] >= factors.rank
@@ -205,7 +206,7 @@ def _log_eigenvalues(
     graded = jnp.exp(product.logs - scales)[:, None] * matmul(product.rows, product.turn)
     blocks = _finite_or_zero(jnp.where(together, graded, 0))
     # LAPACK's balancing spoils small eigenvalues if the rows are graded, so grade the columns.
-    values, vectors = each_matrix(jnp.linalg.eig, blocks.swapaxes(0, 1))
+    values, _, vectors = eigensystems(blocks.swapaxes(0, 1))
     # An eigenvector is zero outside its own block, which tells whose scale the eigenvalue takes.
     own_scale = jnp.take_along_axis(scales, abs(vectors).argmax(0), 0)
     logs = jax.lax.complex(jnp.log(abs(values)) + own_scale, jnp.angle(values))

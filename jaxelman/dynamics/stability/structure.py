@@ -27,14 +27,19 @@ def on_loops(links: Links) -> Links:
 
     An entry is paired with itself only if it lies on a loop.
     """
+    reaches = reachable(links)
+    return reaches & reaches.swapaxes(0, 1)
+
+
+def reachable(links: Links) -> Links:
+    """The pairs of entries that a path of links joins."""
 
     def extend(carry: tuple[Links, Array]) -> tuple[Links, Array]:
         paths = carry[0].astype(jnp.float32)
         longer = carry[0] | (matmul(paths, paths) > 0)
         return longer, jnp.any(longer != carry[0]) & ~longer.all()
 
-    reaches, _ = jax.lax.while_loop(lambda carry: carry[1], extend, (links, ~links.all()))
-    return reaches & reaches.swapaxes(0, 1)
+    return jax.lax.while_loop(lambda carry: carry[1], extend, (links, ~links.all()))[0]
 
 
 def balance(sizes: Matrix) -> State:
