@@ -19,7 +19,7 @@ from .timing import best_times, print_header, print_row, seconds
 KINDS = "Elman", "layered", "GRU", "LSTM", "from_step"
 INPUTS, OUTPUTS = 4, 2
 # The least error asked of the rival, relative to the largest entry of the gradient.
-LEAST_ERROR = {"float32": 1e-5, "float64": 1e-11}
+LEAST_ERROR = {"float32": 2e-6, "float64": 1e-12}
 MOST_WORK = 2**34  # states² × members × steps, so that a row takes seconds
 
 

@@ -22,6 +22,7 @@ from ..core.contexts import evaluates_at_once, standard_modes
 from ..core.internals import is_reentrant
 from ..core.progress import progress as progress_bar
 from .batches import Batch
+from .on_demand import update_on_demand
 from .programs import bounded_jit, program, signature
 from .target import on_cpu
 from .threads import free_cores, in_threads, stop_if_cancelled
@@ -85,6 +86,10 @@ class AbstractJob(abc.ABC):
     def as_one_program(self) -> "AbstractJob":
         """The job for a caller's `jit`, where it is never paused and so may need fewer stages."""
         return self
+
+    def seldom_needs_stages(self, batch: Batch) -> bool:
+        """If so, even a caller's `jit` compiles the stages only once a member needs them."""
+        return False
 
 
 @standard_modes
@@ -203,21 +208,24 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 @standard_modes
 def _whole_program(job: AbstractJob, batch: Batch) -> PyTree:
     job = job.as_one_program()
+    go_on = functools.partial(_each_stage, job, batch)
+    if job.seldom_needs_stages(batch):
+        go_on = functools.partial(update_on_demand, _each_stage, job, batch)
+    work = job.begin(batch)
+    if work.stage is not None:
+        work = jax.lax.while_loop(lambda work: ~work.waits_for(FINISHED).all(), go_on, work)
+    return work.answer
 
+
+def _each_stage(job: AbstractJob, batch: Batch, work: Work) -> Work:
     def is_next(number: int, work: Work) -> Array:
         stages = jnp.asarray(work.stage)
         return jnp.any(stages == number) & jnp.all((stages == FINISHED) | (stages >= number))
 
-    def each_stage(work: Work) -> Work:
-        for number, stage in enumerate(job.stages, 1):
-            waits = functools.partial(is_next, number)
-            work = jax.lax.while_loop(waits, functools.partial(stage, batch), work)
-        return work
-
-    work = job.begin(batch)
-    if work.stage is not None:
-        work = jax.lax.while_loop(lambda work: ~work.waits_for(FINISHED).all(), each_stage, work)
-    return work.answer
+    for number, stage in enumerate(job.stages, 1):
+        waits = functools.partial(is_next, number)
+        work = jax.lax.while_loop(waits, functools.partial(stage, batch), work)
+    return work
 
 
 def _run_traced(job: AbstractJob, batch: Batch) -> PyTree:

@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree, Shaped
@@ -89,20 +88,6 @@ def for_adjoint() -> Iterator[None]:
         yield
     finally:
         _IN_ADJOINT.reset(token)
-
-
-def transposed_storage(tree: PyTree) -> Callable[[], PyTree]:
-    """A function, to call inside a loop, that gives `tree` with its matrices stored transposed.
-
-    `W @ s` for a few vectors s is `S @ Wᵀ`, which XLA does twice as fast if Wᵀ is in row order.
-    """
-
-    def flip(leaf: PyTree) -> PyTree:
-        return leaf.T if isinstance(leaf, jax.Array) and leaf.ndim == 2 else leaf
-
-    arrays, rest = eqx.partition(jax.tree.map(flip, tree), eqx.is_array)
-    stored = eqx.combine(jax.lax.optimization_barrier(arrays), rest)
-    return lambda: jax.tree.map(flip, stored)
 
 
 def matmul(

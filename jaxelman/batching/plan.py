@@ -17,11 +17,11 @@ _LEAST_MINIBATCH_SIZE = 12
 # More states than this would not stay in a CPU's cache, so they go a tile at a time.
 _MINIBATCH_ENTRIES = 2**18
 # A product with this many rows runs at full speed, and its operands stay in the cache.
-_BLOCK_ROWS = 256
-# For more states than this, fresh memory for their slopes costs more than computing them again,
-# unless the period is so short that there are many laps, or the network so large that a step is
-# dear.
-_KEPT_ENTRIES, _SHORT_PERIOD, _COSTLY_SIZE = 2**17, 48, 192
+_BLOCK_ROWS = 512
+# Differentiating a step takes about this many arrays of its state's size, for each n² weights.
+_ARRAYS_PER_GATE = 10
+# The allocator reuses this much memory. More comes as fresh pages, which cost more than a product.
+_REUSED_BYTES = 24 * 2**20
 # A large matrix product does about this many times more operations in a second than a tile does.
 PRODUCT_SPEEDUP = 16
 
@@ -60,16 +60,19 @@ def is_minibatch(batch: Batch, size: int) -> bool:
     return network.size == 1 and size >= _LEAST_MINIBATCH_SIZE and batch.size > 0 and fits
 
 
-def block_steps(members: int, period: int, size: int) -> int:
-    """How many steps of a minibatch to differentiate as one product. It divides the period.
+def block_rows(batch: Batch, size: int, period: int) -> int:
+    """How many of a minibatch's steps to differentiate as one product. It divides their number.
 
-    If it is the whole period, the steps' slopes are kept. Otherwise each lap computes them again.
+    If it is all of them, the steps' slopes are kept. Otherwise each lap computes them again.
     """
-    is_cheap = members * period * size <= _KEPT_ENTRIES or period <= _SHORT_PERIOD
-    if is_cheap or size >= _COSTLY_SIZE or not on_cpu():
-        return period
-    most = min(max(_BLOCK_ROWS // members, 1), period)
-    return max(steps for steps in range(1, most + 1) if period % steps == 0)
+    rows, itemsize = batch.size * period, batch.unpack()["inputs"].dtype.itemsize
+    gates = max(step_flops(batch, size) // (2 * size * size), 1)
+    is_small = _ARRAYS_PER_GATE * gates * rows * size * itemsize <= _REUSED_BYTES
+    # The shorter the period the more laps there are, and the larger the network the dearer each.
+    if is_small or period <= 16 + size // 4 or not on_cpu():
+        return rows
+    divisors = [count for count in range(_BLOCK_ROWS // 8, _BLOCK_ROWS + 1) if rows % count == 0]
+    return max(divisors, default=max(period, batch.size))
 
 
 def cost_of_steps(

@@ -12,7 +12,9 @@ import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters import mlir
+from jaxlib import xla_client
 
 if TYPE_CHECKING:
     import diffrax
@@ -37,6 +39,34 @@ def literals_as_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
     results = [*map(lift, jaxpr.outvars)]
     lifted = jaxpr.replace(constvars=[*jaxpr.constvars, *values], eqns=equations, outvars=results)
     return lifted, list(values.values())
+
+
+def apply_equation(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
+    """The results of one equation of a program."""
+    primitive: Any = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def is_exporting(context: mlir.LoweringRuleContext) -> bool:
+    """Whether a program is being lowered for `jax.export`, or for another platform than the CPU."""
+    module = context.module_context
+    return module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",)
+
+
+def lower_to_python(context: mlir.LoweringRuleContext, function: Callable, operands: tuple) -> Any:
+    """A call of `function` on NumPy arrays, which `jax.pure_callback` would put on a device."""
+    shapes: Any = context.avals_in, context.avals_out
+    return mlir.emit_python_callback(
+        context, function, None, list(operands), *shapes, has_side_effect=False
+    )[0]
+
+
+@functools.cache
+def spare_cpu() -> Any:
+    """A CPU device that shares no threads with JAX's own."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
 
 
 def is_reentrant(program: jax.stages.Lowered) -> bool:

@@ -18,8 +18,9 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import run
-from ...batching.plan import block_steps, is_minibatch
+from ...batching.plan import block_rows, is_minibatch
 from ...batching.programs import bounded_jit
+from ...batching.rows import for_rows
 from ...batching.tiles import each_member
 from ...core.contexts import standard_modes
 from ...core.fields import Ranked
@@ -29,7 +30,7 @@ from ...models.base import AbstractNetwork
 from ...models.offers import is_built_in
 from ..tolerance import Tolerance
 from .jobs import FlatOrbit, OrbitJob
-from .response import ResponseJob, inexact_step, solved_rows, without_nan
+from .response import ResponseJob, as_rows, inexact_step, solved_rows, stand_ins, without_nan
 
 Cycles = Float[Array, "*batch period n"]
 
@@ -142,25 +143,20 @@ def _step_all(batch: Batch, size: int) -> tuple[Cycles, list[Array]]:
 
     network, each = each_member(batch, shared="network")
     network = shielded(without_nan(network), any_across_vmap(success.any()))
-    success, period = each["success"], each["states"].shape[1]
-    length = block_steps(batch.size, period, size)
+    cycles, period = [each["states"], each["inputs"]], each["states"].shape[1]
+    rows, others = [*map(as_rows, cycles)], stand_ins(cycles, each["success"])
+    step = jax.vmap(for_rows(functools.partial(inexact_step, network), *rows, in_loop=False))
 
-    def step_block(states: Array, inputs: Array) -> tuple[Array, list[Array]]:
-        rows = (solved_rows(array, success) for array in (states, inputs))
-        steps = jax.vmap(functools.partial(inexact_step, network))(*rows)
-        steps = jax.tree.map(lambda a: a.reshape(batch.size, length, *a.shape[1:]), steps)
-        return jax.vmap(shielded)(steps, success)
+    def step_block(block: tuple[list[Array], Array]) -> tuple[Array, list[Array]]:
+        rows, solved = block
+        return jax.vmap(shielded)(step(*solved_rows(rows, solved, others)), solved)
 
-    @jax.checkpoint
-    def step_from(at: tuple[Array, Array]) -> tuple[Array, list[Array]]:
-        first, inputs = at
-        return step_block(jax.lax.dynamic_slice_in_dim(each["states"], first, length, 1), inputs)
-
-    if length == period:
-        blocks = jax.tree.map(lambda a: a[None], step_block(each["states"], each["inputs"]))
+    whole, count = (rows, jnp.repeat(each["success"], period)), batch.size * period
+    length = block_rows(batch, size, period)
+    if length == count:
+        steps = step_block(whole)
     else:
-        inputs = each["inputs"].reshape(batch.size, period // length, length, -1).swapaxes(0, 1)
-        blocks = jax.lax.map(step_from, (jnp.arange(0, period, length), inputs))
-    return jax.tree.map(
-        lambda a: a.swapaxes(0, 1).reshape(*batch.shape, period, *a.shape[3:]), blocks
-    )
+        blocks = jax.tree.map(lambda a: a.reshape(count // length, length, *a.shape[1:]), whole)
+        steps = jax.lax.map(jax.checkpoint(step_block), blocks)
+        steps = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), steps)
+    return jax.tree.map(lambda a: a.reshape(*batch.shape, period, *a.shape[1:]), steps)

@@ -19,12 +19,13 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work
-from ...batching.linalg import contracts, peak, transposed_storage
+from ...batching.linalg import contracts, peak
 from ...batching.plan import PRODUCT_SPEEDUP, TilePlan, cost_of_steps, is_minibatch, plan_tiles
+from ...batching.rows import for_rows
 from ...batching.tiles import each_member, update_in_tiles, where_lanes
 from ...core.results import Reason
 from ...models.base import AbstractNetwork, flatten_state
-from ...models.offers import is_built_in, linear_loop
+from ...models.offers import linear_loop
 from ..system import Cycle, Mask, PeriodicSystem, State, flat_step, linear_loops
 from ..tolerance import Tolerance
 from .minibatch import Minibatch
@@ -107,6 +108,9 @@ class OrbitJob(AbstractJob):
     def _is_minibatch(self, batch: Batch) -> bool:
         return self.follows_run and is_minibatch(batch, self.size)
 
+    def seldom_needs_stages(self, batch: Batch) -> bool:
+        return self._is_minibatch(batch)
+
     def begin(self, batch: Batch) -> Work:
         settle = self._settle_together if self._is_minibatch(batch) else self._settle_in_tiles
         run, states, outputs = settle(batch)
@@ -121,13 +125,13 @@ class OrbitJob(AbstractJob):
         if start is None:
             rest = flatten_state(network.rest_state).astype(inputs.dtype)
             start = jnp.tile(rest, (batch.size, 1))
-        transposed = transposed_storage(network) if is_built_in(network) else lambda: network
+        member = for_rows(functools.partial(flat_step, network), start, inputs[:, 0], in_loop=True)
 
         def step(states: Array, k: Array) -> tuple[Array, PyTree]:
             u = jax.lax.dynamic_index_in_dim(inputs, k, 1, keepdims=False)
             if batch.size == 1:  # XLA has a far quicker product for one vector than for one row
                 return jax.tree.map(lambda a: a[None], flat_step(network, states[0], u[0]))
-            return jax.vmap(functools.partial(flat_step, transposed()))(states, u)
+            return jax.vmap(member)(states, u)
 
         periods = self.max_periods
         if self.sliced:  # the rest of the run is then for tiles, which can pause and shoot

@@ -24,13 +24,13 @@ States = Float[Array, "members n"]
 Sizes = Float[Array, " members"]
 Flags = Bool[Array, " members"]
 
-# A lap has at least this many steps, as a jump costs several. Within a long one, the runs are
-# compared with their tracks at the second interval.
-_LAP, _STRIDE = 16, 8
+# A jump or a comparison with the track costs several steps, so there is one in this many at most.
+_STRIDE = 8
 # A jump is at most this share of the state's size, and all jumps together at most the second.
 _JUMP, _ALL_JUMPS = 0.05, 0.2
-# A shorter jump than this, in laps, is not worth the lap that must follow it.
-_LEAST_JUMP = 1.25
+# A jump breaks the track for a whole lap. So a shorter one than this, in laps, does not pay, nor
+# does one by a run that would end within the second share of its next lap.
+_LEAST_JUMP, _SOON = 1.01, 0.75
 _ROUNDINGS = 8  # a gap of so few cannot shrink further
 # A verdict stands if no entry turns out to need more than this times the emphasis that it had.
 _EMPHASIS_SLACK = 16
@@ -71,6 +71,7 @@ class _Runs(NamedTuple):
     last_gap: Sizes  # of the last whole lap
     stalls: Int[Array, " members"]  # the laps within the tolerance in which the gap did not shrink
     ready: Flags
+    was_refused: Flags  # it was ready once, but did not pass the check
     jumps: _Jumps
 
 
@@ -91,7 +92,11 @@ class Minibatch(NamedTuple):
     @property
     def lap(self) -> int:
         """In steps."""
-        return self.period * math.ceil(_LAP / self.period)
+        return self.period * math.ceil(_STRIDE / self.period)
+
+    @property
+    def looks_within_laps(self) -> bool:
+        return self.period >= 2 * _STRIDE
 
     def settle(self, start: States, most_periods: int, leaves_stragglers: bool = False) -> Settled:
         def run_lap(runs: _Runs) -> _Runs:
@@ -127,6 +132,7 @@ class Minibatch(NamedTuple):
             last_gap=zeros + jnp.nan,
             stalls=no.astype(jnp.int32),
             ready=no,
+            was_refused=no,
             jumps=_Jumps(start, unknown, unknown, zeros + 1, start, no, no, ~no),
         )
         runs, found = jax.lax.while_loop(
@@ -166,7 +172,7 @@ class Minibatch(NamedTuple):
     def _run_lap(self, runs: _Runs) -> _Runs:
         """Go on to the end of the lap, or until all runs have met their tracks."""
         lap_end = (runs.steps // self.lap + 1) * self.lap
-        if self.period < _LAP:
+        if not self.looks_within_laps:
             return self._end_lap(self._advance(runs, lap_end))
         # In the first lap there is no track to meet yet, and just after a jump the track is broken.
         stride = jnp.where((runs.steps == 0) | runs.jumps.just_jumped.any(), self.lap, _STRIDE)
@@ -199,7 +205,7 @@ class Minibatch(NamedTuple):
         stalls = runs.stalls + (is_within & (gap >= runs.last_gap))
         escaped = ~jnp.isfinite(move.sum(1))
         ready = runs.ready | self._is_near(runs, gap) | (stalls > 1) | escaped
-        state, jumps, went_back = self._jump(runs, move, gap, size, ~ready & ~is_within)
+        state, jumps, went_back = self._jump(runs, move, gap, size, ~ready)
         ready &= ~went_back
         return runs._replace(state=state, last_gap=gap, stalls=stalls, ready=ready, jumps=jumps)
 
@@ -214,9 +220,13 @@ class Minibatch(NamedTuple):
         steepness = (rise * rise).sum(1)
         laps = (run * rise).sum(1) / steepness
         wanted &= jnp.isfinite(laps)
+        # Within the tolerance a secant may be mere rounding, so it cannot lengthen the jumps.
+        laps = jnp.where(gap <= self.tolerance.at(size), jnp.minimum(laps, jumps.slowness), laps)
         slowness = jnp.where(wanted, jnp.maximum(jumps.slowness, laps), jumps.slowness)
 
         jumping = wanted & jumps.may_jump & (laps > _LEAST_JUMP)
+        if self.looks_within_laps:
+            jumping &= ~self._is_near(runs, gap * (1 - 1 / laps) ** _SOON)
         strayed = jnp.zeros_like(jumping)
         if not self.is_linear:
             # An entry that is only small by chance must not hold the jumps back.
@@ -256,13 +266,15 @@ class Minibatch(NamedTuple):
         closed = (gap <= self.tolerance.at(size)) & jnp.isfinite(change.sum(1))
         unfairness = _peak(emphasis / runs.emphasis)
         found = runs.ready & closed & ((unfairness <= _EMPHASIS_SLACK) | (gap == 0))
-        # If the emphasis was right, what is left has escaped, or closes only after several periods.
-        again = runs.ready & ~found & (unfairness > 2) & jnp.isfinite(change.sum(1))
+        # A run that fails twice under the right emphasis closes only after several periods.
+        has_chance = (unfairness > 2) | ~runs.was_refused
+        again = runs.ready & ~found & has_chance & jnp.isfinite(change.sum(1))
         runs = runs._replace(
             emphasis=emphasis,
             last_gap=jnp.where(again, jnp.nan, runs.last_gap),
             stalls=jnp.where(again, 0, runs.stalls),
             ready=runs.ready & ~again,
+            was_refused=runs.was_refused | again,
         )
         return runs, found
 

@@ -8,6 +8,7 @@ that found the orbit solve both.
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -19,7 +20,8 @@ from jaxtyping import Array, Bool, Float, PyTree
 from ...batching.batches import Batch
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work
 from ...batching.linalg import for_adjoint
-from ...batching.plan import block_steps, cost_of_steps, is_minibatch, plan_tiles
+from ...batching.plan import block_rows, cost_of_steps, is_minibatch, plan_tiles
+from ...batching.rows import for_rows
 from ...batching.tiles import each_member, update_in_tiles
 from ...core.fields import Ranked
 from ...core.results import Reason
@@ -39,16 +41,24 @@ def inexact_step(network: AbstractNetwork, state: Array, u: Array) -> tuple[Arra
     return following, [leaf for leaf in jax.tree.leaves(y) if eqx.is_inexact_array(leaf)]
 
 
-def solved_rows(
-    cycles: Float[Array, "members steps n"], success: Bool[Array, " members"]
-) -> Float[Array, "rows n"]:
-    """The steps of a minibatch as rows. A failed member takes the place of a solved one.
+def as_rows(cycles: Float[Array, "members period n"]) -> Float[Array, "rows n"]:
+    return cycles.reshape(math.prod(cycles.shape[:2]), cycles.shape[2])
+
+
+def stand_ins(cycles: list[Array], success: Bool[Array, " members"]) -> list[Array]:
+    """One step of a solved member, to take the place of each step of a failed one.
 
     There its gradient of zero stays zero. To mask that gradient afterwards instead, each member
     would need its own gradient of the weights, which is n² numbers.
     """
-    solved = jnp.where(success.any(), jax.lax.stop_gradient(cycles[success.argmax()]), 0)
-    return jnp.where(success[:, None, None], cycles, solved).reshape(-1, cycles.shape[-1])
+    steps = jax.lax.stop_gradient([cycle[success.argmax(), 0] for cycle in cycles])
+    return [jnp.where(success.any(), step, 0) for step in steps]
+
+
+def solved_rows(
+    rows: list[Array], solved: Bool[Array, " rows"], others: list[Array]
+) -> list[Array]:
+    return [jnp.where(solved[:, None], *pair) for pair in zip(rows, others, strict=True)]
 
 
 def without_nan(network: AbstractNetwork) -> AbstractNetwork:
@@ -82,6 +92,9 @@ class ResponseJob(AbstractJob):
     def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
         return (self._whole_cycles,)
 
+    def seldom_needs_stages(self, batch: Batch) -> bool:
+        return is_minibatch(batch, self.size)
+
     def begin(self, batch: Batch) -> Work:
         if is_minibatch(batch, self.size):
             return self._together(batch)
@@ -91,24 +104,30 @@ class ResponseJob(AbstractJob):
         network, each = each_member(batch, shared="network")
         inputs, states, success = each["inputs"], each["states"], each["success"]
 
-        # With these the operations are the very ones of `implicit.py`, so XLA does them only once.
-        linearise = functools.partial(
-            self._linearise, functools.partial(inexact_step, without_nan(network))
-        )
-        own, with_own = [states, inputs], lambda own: linearise(*own)
-        if block_steps(batch.size, self.period, self.size) == self.period:
-            rows, with_own = _at_all_steps(linearise, *(solved_rows(each, success) for each in own))
+        step_one = functools.partial(inexact_step, without_nan(network))
+        own, with_own = [states, inputs], lambda own: self._linearise(step_one, *own)
+        if block_rows(batch, self.size, self.period) == batch.size * self.period:
+            # These operations are the very ones of `implicit.py`, so XLA does them only once.
+            rows = solved_rows(
+                [*map(as_rows, own)], jnp.repeat(success, self.period), stand_ins(own, success)
+            )
+            linearise = functools.partial(self._linearise, for_rows(step_one, *rows, in_loop=False))
+            rows, with_own = _at_all_steps(linearise, *rows)
             own = [array.reshape(states.shape[:2] + array.shape[1:]) for array in rows]
         forcings = each["forcing"], [ranked.value for ranked in each["output_forcing"]]
+
+        def at_step(k: Array | int) -> tuple:
+            return jax.tree.map(
+                lambda whole: jax.lax.dynamic_index_in_dim(whole, k, 1, False), (own, *forcings)
+            )
 
         def member(vector: Array, own: list[Array], forcing: Array, outputs: list[Array]) -> Array:
             return self._apply(with_own(own), vector, forcing, outputs)
 
+        members = jax.vmap(for_rows(member, states[:, 0], *at_step(0), in_loop=True))
+
         def step(vectors: Array, k: Array) -> tuple[Array, None]:
-            now = jax.tree.map(
-                lambda whole: jax.lax.dynamic_index_in_dim(whole, k, 1, False), (own, *forcings)
-            )
-            return jax.vmap(member)(vectors, *now), None
+            return members(vectors, *at_step(k)), None
 
         runs = Minibatch(
             step,

@@ -1,0 +1,72 @@
+"""Compile a part of a program only once a run needs it.
+
+A fallback that training hardly ever reaches can take several times longer to compile than all the
+rest. On a single CPU device the program calls back to Python for it instead. A program that is
+exported must stand alone, so it holds the fallback itself.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jaxtyping import Array, PyTree
+
+from ..core.contexts import standard_modes
+from ..core.internals import is_exporting, lower_to_python, spare_cpu
+from .programs import program, signature
+from .target import on_cpu
+
+
+def update_on_demand(update: Callable, job: Hashable, given: PyTree, record: PyTree) -> PyTree:
+    """`update(job, given, record)`, which returns a record of the same shapes.
+
+    It can be neither differentiated nor mapped.
+    """
+    if not on_cpu() or jax.device_count() > 1:
+        return update(job, given, record)
+    arrays, structure = jax.tree.flatten((given, record))
+    results, returned = jax.tree.flatten(record)
+    results = _on_demand.bind(
+        *arrays,
+        update=update,
+        job=job,
+        structure=structure,
+        count=len(results),
+        x64=jax.enable_x64.value,
+    )
+    return returned.unflatten(results)
+
+
+@standard_modes
+def _apply(
+    *arrays: Array, update: Callable, job: Hashable, structure: Any, count: int, x64: bool
+) -> list[Array]:
+    arguments = structure.unflatten(arrays)
+    with jax.enable_x64(x64):
+        return jax.tree.leaves(program(update, (job,), signature(arguments))(*arguments))
+
+
+def _call_back(*arrays: np.ndarray, **settings: Any) -> tuple[np.ndarray, ...]:
+    # The waiting program may hold all of its device's threads, so use a device with others.
+    with jax.default_device(spare_cpu()), jax.enable_x64(settings["x64"]):
+        results = _apply(*jax.device_put(arrays, spare_cpu()), **settings)
+        return tuple(map(np.asarray, results))
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, **settings: Any) -> Any:
+    has_keys = any(jnp.issubdtype(a.dtype, jax.dtypes.prng_key) for a in context.avals_in)  # pyright: ignore[reportAttributeAccessIssue]
+    if is_exporting(context) or has_keys:  # NumPy has no dtype for random keys
+        return mlir.lower_fun(_apply, multiple_results=True)(context, *operands, **settings)
+    return lower_to_python(context, functools.partial(_call_back, **settings), operands)
+
+
+_on_demand = Primitive("update_on_demand")
+_on_demand.multiple_results = True
+_on_demand.def_impl(_apply)
+_on_demand.def_abstract_eval(lambda *arrays, count, **_: arrays[len(arrays) - count :])
+mlir.register_lowering(_on_demand, _lower)
