@@ -25,6 +25,7 @@ nav:
   - Models: [networks.md, layered.md, importing.md, delays.md, extending.md, saving.md]
   - Tasks:
       - orbits.md
+      - fixed-points.md
       - sweeps.md
       - design.md
       - fitting.md
@@ -41,6 +42,7 @@ nav:
       - benchmarks/unroll.md
       - benchmarks/design.md
       - benchmarks/fit.md
+      - benchmarks/trained.md
       - benchmarks/memory.md
       - benchmarks/proofs.md
       - benchmarks/calls.md

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 BENCHMARKS = (
-    "orbits training sweeps delays delays_interfaces unroll roots design memory fit calls"
+    "orbits training sweeps delays delays_interfaces unroll roots design memory fit trained calls"
 ).split()
 
 modules = ["pytest", *(f"benchmarks.{name}" for name in BENCHMARKS)]

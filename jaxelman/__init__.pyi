@@ -9,6 +9,8 @@ from .core.results import Result as Result
 from .dynamics.attractors.found import Orbits as Orbits
 from .dynamics.equilibria.equilibria import Equilibria as Equilibria
 from .dynamics.equilibria.equilibria import equilibria as equilibria
+from .dynamics.fixed_points.fixed_points import fixed_points as fixed_points
+from .dynamics.fixed_points.found import FixedPoints as FixedPoints
 from .dynamics.orbits.orbit import Orbit as Orbit
 from .dynamics.orbits.periodic import periodic_orbit as periodic_orbit
 from .dynamics.roots.roots import Roots as Roots

@@ -121,10 +121,10 @@ def _require_concrete(name: str, value: PyTree) -> None:
 class PerMember:
     """One result for each member of a batch, from a call that works on the host.
 
-    `certify`, `certify_orbit`, `certify_box`, `equilibria` and `characteristic_roots` return it for
-    arguments with batch axes. Index it, or iterate over it, for the members' own results. Any
-    attribute or method of a result gives an array over the batch, or a `PerMember` again where the
-    members' values cannot be stacked.
+    `certify`, `certify_orbit`, `certify_box`, `equilibria`, `characteristic_roots` and
+    `fixed_points` return it for arguments with batch axes. Index it, or iterate over it, for the
+    members' own results. Any attribute or method of a result gives an array over the batch, or a
+    `PerMember` again where the members' values cannot be stacked.
 
     Attributes:
         members: The results, in an array of objects with the batch's shape.

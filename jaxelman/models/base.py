@@ -134,6 +134,27 @@ class AbstractNetwork(AbstractModel):
         in_pieces = type(self).unroll is AbstractNetwork.unroll  # another is traced for one length
         return _unroll(traced, inputs, state, in_pieces, code_flops(traced))
 
+    def states(self, inputs: Any, state: PyTree | None = None) -> PyTree:
+        """The states of a run over `inputs`, from `state` or from rest.
+
+        Args:
+            inputs: (..., time, r), as for calling the network.
+            state: Like `rest_state`, with any batch axes.
+
+        Returns:
+            Like the state, as (..., time, n). Row k is the state that `inputs[k]` meets.
+
+        Example:
+            ```python
+            unit = je.Elman.from_weights([[0.5]], [[1]], activation="identity")
+            assert unit.states([1, 0, 0]).ravel().tolist() == [0, 1, 0.5]
+            ```
+        """
+        from .traced import StateRecorder, trace_network  # which build on this class
+
+        inputs = self.as_inputs(inputs, float_dtype(self, inputs, state))
+        return construct(StateRecorder, network=trace_network(self, inputs))(inputs, state)[0]
+
     def __hash__(self) -> int:
         # `jax.jit(network)` hashes its function, and the arrays in a network cannot be hashed.
         return id(self)
@@ -182,7 +203,7 @@ class AbstractNetwork(AbstractModel):
         }
         return Batch.of(**parts).map(lambda **parts: flatten_state(list(parts.values())))
 
-    def unflatten_state(self, vector: Float[Array, "*batch n"]) -> PyTree:
+    def unflatten_state(self, vector: Float[Array | np.ndarray, "*batch n"]) -> PyTree:
         """Give flat states the structure of `rest_state`."""
         rest, structure = jax.tree.flatten(self.rest_state)
         if len(rest) == 1 and rest[0].ndim == 1:

@@ -32,7 +32,7 @@ _DECLARATIONS = frozenset(
 )
 # No solver or proof reads these, nor any class method, nor any special name but those below.
 _COSMETIC = frozenset(
-    {"describe", "summary", "variables", "scalable_parameters", "file_structure", "_abc_impl"}
+    "describe summary states variables scalable_parameters file_structure _abc_impl".split()
 )
 _SPECIAL = frozenset({"__call__", "__getattribute__"})
 _CACHED_CLASSES = 1024

@@ -235,6 +235,28 @@ class TracedStep(AbstractNetwork):
         return self.programs[name](jax.tree.leaves(self.arrays), *arguments)
 
 
+@built_in()
+class StateRecorder(AbstractNetwork):
+    """A traced network whose output at each step is the state that the step meets."""
+
+    network: AbstractNetwork
+
+    @property
+    def _holds_user_code(self) -> bool:
+        return False
+
+    @property
+    def float_dtype(self) -> np.dtype | None:
+        return getattr(self.network, "float_dtype", None)
+
+    @property
+    def rest_state(self) -> PyTree:
+        return self.network.rest_state
+
+    def step(self, state: PyTree, u: Float[Array, " r"]) -> tuple[PyTree, PyTree]:
+        return self.network.step(state, u)[0], state
+
+
 def code_flops(network: AbstractNetwork) -> float:
     """The operations in one step that the user wrote, whose loops its arrays give no hint of."""
     if not isinstance(network, TracedStep):

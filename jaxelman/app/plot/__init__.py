@@ -6,6 +6,7 @@ Without `ax` it makes a new figure. Colours can be told apart by colour-blind re
 from .delayed import basins, envelopes, phase, roots, time_courses
 from .design import design
 from .fits import fit
+from .fixed_points import fixed_points
 from .graphs import graph
 from .memories import recall
 from .orbits import multipliers, orbit
@@ -16,6 +17,7 @@ __all__ = [
     "design",
     "envelopes",
     "fit",
+    "fixed_points",
     "graph",
     "multipliers",
     "orbit",
