@@ -39,7 +39,7 @@ def prefers_library(columns: int) -> bool:
     return on_cpu() or columns > _FILLS_AN_ACCELERATOR
 
 
-def each_matrix(function: Callable[..., PyTree], *tiles: Float[Array, "... #lanes"]) -> PyTree:
+def each_matrix(function: Callable[..., PyTree], *tiles: Shaped[Array, "... #lanes"]) -> PyTree:
     """Apply a library routine in each lane.
 
     On a CPU, jaxlib splits a batched LAPACK call among its threads and waits. Two such calls at

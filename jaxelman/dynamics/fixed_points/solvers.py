@@ -31,7 +31,7 @@ from ...models.base import AbstractNetwork
 from ..system import flat_step
 
 Vector = Float[Array, " n"]
-States = Float[np.ndarray, "K n"]
+States = Float[np.ndarray, "_ n"]
 
 NEAR = 0.025  # states that differ by more in some entry are never merged without a test
 # The rounding of a step, in epsilons of the numbers that it adds. Any more would take the slowest
