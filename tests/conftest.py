@@ -32,3 +32,9 @@ def precision(request):
     """Run a test in both precisions, and give it the dtype."""
     with jax.enable_x64(request.param == "float64"):
         yield np.dtype(request.param)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Run a test under the plan that a GPU gets."""
+    monkeypatch.setenv("JAXELMAN_PLAN", "accelerator")

@@ -16,6 +16,7 @@ from .target import on_cpu
 _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
 _FILLS_AN_ACCELERATOR = 128  # a larger matrix is work enough for a GPU by itself
+_MAX_FUSED_REFLECTIONS = 3  # written out, so that an accelerator can fuse them with a step
 _MIN_SHARED = 12  # a shared matrix this wide is worth a library call
 _CLEARLY_BELOW_ONE = 0.9  # a norm that rounding cannot have brought down from 1
 _IN_ADJOINT = contextvars.ContextVar("in_adjoint", default=False)
@@ -124,11 +125,15 @@ def triangularize(matrix: Float[Array, "m p #lanes"], columns: int) -> Float[Arr
     if (matrix.shape[-1] == 1 or columns > _MAX_ELIMINATED) and prefers_library(columns):
         return flip_last_row(*each_matrix(_reflect_rows, *jnp.split(matrix, [columns], axis=1)))
 
-    def reflect(k: Array, matrix: Array) -> Array:
+    def reflect(k: Array | int, matrix: Array) -> Array:
         return _reflected(matrix, *_reflection(matrix, k))
 
     reflections = min(columns, m - 1)
-    matrix = jax.lax.fori_loop(0, reflections, reflect, matrix)
+    if on_cpu() or reflections > _MAX_FUSED_REFLECTIONS:
+        matrix = jax.lax.fori_loop(0, reflections, reflect, matrix)
+    else:
+        for k in range(reflections):
+            matrix = reflect(k, matrix)
     return flip_last_row(_upper(matrix, columns), reflections % 2 == 1)
 
 
@@ -139,7 +144,7 @@ def _upper(matrix: Float[Array, "m p #lanes"], columns: int) -> Float[Array, "m 
 
 
 def _reflection(
-    matrix: Float[Array, "m p #lanes"], k: Array
+    matrix: Float[Array, "m p #lanes"], k: Array | int
 ) -> tuple[Float[Array, "m #lanes"], Float[Array, " #lanes"]]:
     """The normal of the reflection that clears column k, and half of its squared length."""
     rows = jnp.arange(len(matrix))[:, None]
@@ -212,7 +217,8 @@ def _thin_qr(matrix: Float[Array, "n p #lanes"]) -> tuple[Array, Array]:
 
 def diagonal(matrix: Shaped[Array, "n p #lanes"]) -> Shaped[Array, "_ #lanes"]:
     """The main diagonal in each lane."""
-    return jnp.diagonal(matrix).T
+    n, p, lanes = matrix.shape
+    return jax.lax.slice_in_dim(matrix.reshape(n * p, lanes), 0, min(n, p) * p, p + 1)
 
 
 def solve(

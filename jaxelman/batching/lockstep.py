@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .jobs import FINISHED, SLICE_FLOPS, Work
+from .target import speedup
 
 _RUNNING = 1  # the job's one stage
 # About a second. A second slice compiles the work once more, so the first is a long one.
@@ -98,11 +99,11 @@ class Lockstep:
 
     def begin(self) -> Work:
         """The first slice."""
-        return self._slice(self.blank(), _FLOPS_PER_SLICE, resumes=False)
+        return self._slice(self.blank(), speedup() * _FLOPS_PER_SLICE, resumes=False)
 
     def advance(self, work: Work) -> Work:
         """One more slice."""
-        return self._slice(work, _FLOPS_PER_SLICE, resumes=True)
+        return self._slice(work, speedup() * _FLOPS_PER_SLICE, resumes=True)
 
     def solve_at_once(self) -> PyTree:
         """The answer, in one slice of any length."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .batches import Batch
 from .jobs import SLICE_FLOPS, Cost
-from .target import on_cpu
+from .target import launch_flops, on_cpu, speedup
 from .tiles import lane_count, own_bytes
 
 # An activation costs about as much as this many multiplications and additions.
@@ -33,13 +33,13 @@ class TilePlan(NamedTuple):
     step_flops: int  # of one member
 
     def narrowed(self, lanes: int) -> "TilePlan":
-        """For work that few members need. A CPU would waste its time on the idle lanes."""
+        """For work that few members need. An accelerator's tiles shrink by themselves."""
         return self._replace(lanes=min(lanes, self.lanes)) if on_cpu() else self
 
     def per_slice(self, steps: float) -> int:
         """How often a tile can take this many steps in one slice. It is at least once."""
-        flops = max(self.lanes * self.step_flops, _STEP_OVERHEAD_FLOPS)
-        return max(int(SLICE_FLOPS / (flops * steps)), 1)
+        flops = max(self.lanes * self.step_flops, _STEP_OVERHEAD_FLOPS, launch_flops(1))
+        return max(int(speedup() * SLICE_FLOPS / (flops * steps)), 1)
 
 
 def plan_tiles(batch: Batch, size: int, period: int, matrices: int = 0) -> TilePlan:

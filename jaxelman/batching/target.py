@@ -10,6 +10,9 @@ import jax
 _VARIABLE = "JAXELMAN_PLAN"
 # For a device that does not tell: that of a modest GPU.
 _ASSUMED_MEMORY = 16 * 2**30
+# On small arrays an accelerator does about this many times the work of a core, and starting one of
+# its kernels takes as long as this many operations. Both are estimates from an H100's data sheet.
+_ACCELERATOR_SPEEDUP, _KERNEL_FLOPS = 256, 2**22
 
 
 def plan_name() -> Literal["cpu", "accelerator"]:
@@ -41,6 +44,16 @@ def platform() -> str:
     """What programs really run on, whatever the plan."""
     device = jax.default_device.value or jax.default_backend()
     return device if isinstance(device, str) else device.platform
+
+
+def speedup() -> int:
+    """How many times more work fits in a slice than on one core."""
+    return 1 if on_cpu() else _ACCELERATOR_SPEEDUP
+
+
+def launch_flops(kernels: int) -> int:
+    """The operations that could be done while so many kernels are started."""
+    return 0 if on_cpu() else kernels * _KERNEL_FLOPS
 
 
 def memory_bytes() -> int:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from .batches import Batch
-from .target import on_cpu
+from .target import memory_bytes, on_cpu
 
 Record = TypeVar("Record")
 
@@ -18,8 +19,12 @@ _CACHE_BYTES = 96 * 2**10  # what the innermost loop over a CPU tile should touc
 # In a narrower tile XLA's cost for each operation dominates, and a wider one gains nothing more.
 _FEWEST_LANES, _MOST_LANES = 24, 248
 _VECTOR = 8  # the floats of 64 bits in the widest vector register
-# All that a tile holds: about a CPU's last cache, and a small share of an accelerator's memory.
-_CPU_TILE_BYTES, _ACCELERATOR_TILE_BYTES = 32 * 2**20, 2**30
+_CPU_TILE_BYTES = 32 * 2**20  # all that a tile holds: about the last cache
+_TILES_IN_MEMORY = 16  # of an accelerator. XLA's temporaries take a few times what a tile holds
+# An accelerator's tile shrinks at most twice, as each width is compiled, and by this factor. In the
+# narrowest, a member that takes a thousand times as long as the others then only doubles the work.
+_SHRINKS, _SHRINKAGE, _NARROWEST = 2, 32, 16
+_ALIKE = 2  # a tile is at least so full, and its members' lengths lie within this factor
 _MAX_VECTORISED_BYTES = 48 * 2**10  # a larger member fills the vector registers by itself
 _ANY_TURNS = 2**31 - 1
 
@@ -27,7 +32,8 @@ _ANY_TURNS = 2**31 - 1
 def lane_count(members: int, hot_bytes: int, total_bytes: int) -> int:
     """The size of a tile, given what a member's innermost loop touches and all that it holds."""
     if not on_cpu():
-        return max(1, min(members, _ACCELERATOR_TILE_BYTES // total_bytes))
+        most = max(memory_bytes() // _TILES_IN_MEMORY // total_bytes, 1)
+        return math.ceil(members / math.ceil(members / most)) if members else 1
     lanes = min(max(_CACHE_BYTES // hot_bytes, _FEWEST_LANES), _MOST_LANES)
     lanes = min(lanes, _CPU_TILE_BYTES // total_bytes)
     if members <= 1 or lanes < _VECTOR or hot_bytes > _MAX_VECTORISED_BYTES:
@@ -144,14 +150,14 @@ def update_in_tiles(
     """Update a record of each member, again and again until that member is finished.
 
     Unfinished members go to the back of a queue and form new tiles, so a slow member costs its
-    neighbours little.
+    neighbours little. On an accelerator the tiles also shrink as the queue does.
 
     Args:
         work: Called as `work(record, **arguments)` on a tile. It returns the new record, and the
             lanes that need another turn.
         batch: The members' arguments.
         record: Arrays whose leading axes are those of the batch.
-        lanes: The size of a tile.
+        lanes: The size of a tile, or of the widest. `lanes_of` tells `work` that of its own.
         pending: The members to work on, if not all. Whole numbers say roughly how long each takes,
             so that members alike share tiles, and 0 leaves one out.
         most_turns: Stop after this many calls of `work`. The record must then show who is left.
@@ -161,9 +167,29 @@ def update_in_tiles(
         return record
     record = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[len(shape) :]), record)
     pending = None if pending is None else pending.ravel()
-    update = _update_one_tile if count <= lanes else _update_from_queue
-    record = update(work, batch, record, lanes, pending, most_turns)
+    widths = [lanes] if on_cpu() else _widths(lanes)
+    if len(widths) > 1 and pending is None and _takes_one_turn(work, batch, record):
+        widths = [lanes]
+    if count <= lanes and len(widths) == 1:
+        record = _update_one_tile(work, batch, record, lanes, pending, most_turns)
+    else:
+        record = _update_from_queue(work, batch, record, widths, pending, most_turns)
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), record)
+
+
+def _widths(lanes: int) -> list[int]:
+    """Those of an accelerator's tiles, widest first."""
+    ratio = min(lanes / _NARROWEST, _SHRINKAGE**_SHRINKS)
+    shrinks = min(math.ceil(math.log(ratio, _SHRINKAGE)), _SHRINKS) if ratio > _ALIKE else 0
+    return [lanes, *(round(lanes / ratio ** (k / shrinks)) for k in range(1, shrinks + 1))]
+
+
+def _takes_one_turn(work: Callable, batch: Batch, record: PyTree) -> bool:
+    again, members = [], jnp.zeros(2, jnp.int32)
+    jax.eval_shape(
+        lambda: again.append(work(_record_tile(record, members), **tile_of(batch, members))[1])
+    )
+    return again[0] is False
 
 
 def _record_tile(record: Record, members: Int[Array, " lanes"]) -> Record:
@@ -204,25 +230,26 @@ def _in_order(pending: Array) -> Int[Array, " count"]:
     return jnp.argsort(jnp.where(pending > 0, pending, last)).astype(jnp.int32)
 
 
-def _update_from_queue(
-    work: Callable,
-    batch: Batch,
-    record: Record,
-    lanes: int,
-    pending: Array | None,
-    most_turns: int | Array,
-) -> Record:
-    count, lane = batch.size, jnp.arange(lanes, dtype=jnp.int32)
+class _Queue(NamedTuple):
+    """The members that wait, in a ring of which they fill `waiting` places from `head` on."""
 
-    def wrap(position: Array) -> Array:
+    record: PyTree
+    members: Int[Array, " count"]
+    head: Int[Array, ""]
+    waiting: Int[Array, ""]
+    turns: Int[Array, ""]
+
+    def wrap(self, position: Array) -> Array:
+        count = len(self.members)
         return jnp.where(position < count, position, position - count)
 
-    def turn(carry: tuple) -> tuple:
-        record, queue, head, waiting, turns = carry
-        taken = jnp.minimum(waiting, lanes)
+    def take_turn(self, work: Callable, batch: Batch, lanes: int, offered: Array) -> "_Queue":
+        """Work on one tile of the first `offered` members, and requeue the unfinished ones."""
+        count, lane = batch.size, jnp.arange(lanes, dtype=jnp.int32)
+        taken = jnp.minimum(offered, lanes)
         # Spare lanes repeat real members, so they need no mask and are never slower.
-        members = _rows(queue, wrap(head + jax.lax.rem(lane, taken)))
-        tile, again = work(_record_tile(record, members), **tile_of(batch, members))
+        members = _rows(self.members, self.wrap(self.head + jax.lax.rem(lane, taken)))
+        tile, again = work(_record_tile(self.record, members), **tile_of(batch, members))
         members, again = jnp.where(lane < taken, members, count), again & (lane < taken)
 
         def store(whole: Array, part: Array) -> Array:
@@ -230,19 +257,58 @@ def _update_from_queue(
             return rows.set(jnp.moveaxis(part, -1, 0), mode="drop", wrap_negative_indices=False)
 
         place = jnp.cumsum(again, dtype=jnp.int32)
-        slots = jnp.where(again, wrap(wrap(head + waiting) + place - 1), count)
-        queue = queue.at[slots].set(members, mode="drop")
-        record = jax.tree.map(store, record, tile)
-        return record, queue, wrap(head + taken), waiting - taken + place[-1], turns + 1
+        slots = jnp.where(again, self.wrap(self.wrap(self.head + self.waiting) + place - 1), count)
+        return _Queue(
+            jax.tree.map(store, self.record, tile),
+            self.members.at[slots].set(members, mode="drop"),
+            self.wrap(self.head + taken),
+            self.waiting - taken + place[-1],
+            self.turns + 1,
+        )
 
-    def unfinished(carry: tuple) -> Array:
-        *_, waiting, turns = carry
-        return (waiting > 0) & (turns < most_turns)
+    def alike(self, lengths: Int[Array, " count"]) -> Int[Array, ""]:
+        """How many members at the head take about as long as the first."""
+        places = jnp.arange(len(lengths), dtype=jnp.int32)
+        own = _rows(lengths, _rows(self.members, self.wrap(self.head + places)))
+        differs = (own > _ALIKE * own[0]) | (_ALIKE * own < own[0])
+        return jnp.minimum(jnp.where(differs, places, len(places)).min(), self.waiting)
 
-    queue, waiting = jnp.arange(count, dtype=jnp.int32), jnp.int32(count)
+
+def _update_from_queue(
+    work: Callable,
+    batch: Batch,
+    record: Record,
+    widths: list[int],
+    pending: Array | None,
+    most_turns: int | Array,
+) -> Record:
+    def offered(queue: _Queue) -> Array:
+        has_lengths = len(widths) > 1 and pending is not None and pending.dtype != bool
+        return queue.alike(jnp.asarray(pending)) if has_lengths else queue.waiting
+
+    def unfinished(queue: _Queue) -> Array:
+        return (queue.waiting > 0) & (queue.turns < most_turns)
+
+    def is_next(lanes: int, queue: _Queue) -> Array:
+        """Whether this is the widest tile that would be full enough, or else the narrowest."""
+        least = 1 if lanes == widths[-1] else lanes // _ALIKE
+        most = min((wider // _ALIKE for wider in widths if wider > lanes), default=_ANY_TURNS)
+        count = offered(queue)
+        return unfinished(queue) & (count >= least) & (count < most)
+
+    def turn(lanes: int, queue: _Queue) -> _Queue:
+        return queue.take_turn(work, batch, lanes, offered(queue))
+
+    def each_width(queue: _Queue) -> _Queue:
+        for lanes in widths:
+            queue = jax.lax.while_loop(partial(is_next, lanes), partial(turn, lanes), queue)
+        return queue
+
+    members, waiting = jnp.arange(batch.size, dtype=jnp.int32), jnp.int32(batch.size)
     if pending is not None:
         waiting = jnp.count_nonzero(pending).astype(jnp.int32)
         is_mixed = pending.min() != pending.max()
-        queue = jax.lax.cond(is_mixed, _in_order, lambda _: queue, pending)
-    start = record, queue, jnp.int32(0), waiting, jnp.int32(0)
-    return jax.lax.while_loop(unfinished, turn, start)[0]
+        members = jax.lax.cond(is_mixed, _in_order, lambda _: members, pending)
+    start = _Queue(record, members, jnp.int32(0), waiting, jnp.int32(0))
+    advance = each_width if len(widths) > 1 else partial(turn, widths[0])
+    return jax.lax.while_loop(unfinished, advance, start).record

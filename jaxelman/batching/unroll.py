@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from ..core.progress import progress
 from .batches import Batch
 from .jobs import SLICE_FLOPS
+from .target import on_cpu
 from .threads import stop_if_cancelled
 from .tiles import tile_of
 
@@ -83,8 +84,9 @@ def unroll_batch(
     arguments = batch.unpack()
     networks = math.prod(Batch.of(network=(arguments["network"], None)).shape)
     state_size = arguments["state"].shape[-1]
-    many_small = networks == batch.size >= _MIN_TILE_NETWORKS and state_size <= _MAX_TILE_STATE
-    if takes_lanes and many_small:
+    many_small = batch.size >= _MIN_TILE_NETWORKS and state_size <= _MAX_TILE_STATE
+    # Only a tile's steps are fused, which an accelerator needs even where weights are shared.
+    if takes_lanes and many_small and (networks == batch.size or not on_cpu()):
         return _unroll_tile(batch, by_steps)
     is_wide = batch.size > 1 and batch.size * state_size >= _MIN_WIDE_ENTRIES
     return batch.map(by_steps if is_wide else by_parts)

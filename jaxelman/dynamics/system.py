@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
+from ..batching.fused import loops
 from ..batching.linalg import identity, peak
 from ..batching.tiles import in_each_lane
 from ..models.base import AbstractNetwork, flatten_state
@@ -76,7 +77,7 @@ class PeriodicSystem(NamedTuple):
 
     def advance(self, state: State) -> State:
         """The period map: the state one period later."""
-        return jax.lax.scan(lambda state, u: (self.step(state, u)[0], None), state, self.inputs)[0]
+        return loops.scan(lambda state, u: (self.step(state, u)[0], None), state, self.inputs)[0]
 
     def record(self, state: State) -> tuple[State, Cycle, PyTree]:
         """The state one period later, and the states and outputs on the way."""
@@ -85,7 +86,7 @@ class PeriodicSystem(NamedTuple):
             following, y = self.step(state, u)
             return following, (state, y)
 
-        end, (states, outputs) = jax.lax.scan(visit, state, self.inputs)
+        end, (states, outputs) = loops.scan(visit, state, self.inputs)
         return end, states, outputs
 
     def step_all(self, cycle: Cycle) -> tuple[Cycle, PyTree]:
@@ -115,7 +116,7 @@ class PeriodicSystem(NamedTuple):
             size = peak(tangent)
             return (state, tangent / jnp.where(size > 0, size, 1), growth + jnp.log(size)), None
 
-        return jax.lax.scan(visit, (state, tangent, jnp.zeros_like(state[0])), self.inputs)[0]
+        return loops.scan(visit, (state, tangent, jnp.zeros_like(state[0])), self.inputs)[0]
 
     def jacobian(self, state: State, u: PyTree) -> Matrix:
         return self.push(state, identity(len(state), state), u)[1]

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..batching.batches import Batch, take_networks
+from ..batching.fused import loops
 from ..batching.programs import program, signature
 from ..batching.unroll import piece_length, unroll_batch, unroll_in_pieces
 from ..core.checks import as_array, as_sequence, float_dtype
@@ -174,7 +175,7 @@ class AbstractNetwork(AbstractModel):
         self, inputs: Float[Array | np.ndarray, "time r *lanes"], state: PyTree
     ) -> tuple[PyTree, PyTree]:
         """`__call__` for one network, with checked arguments: one `step` after another."""
-        state, outputs = jax.lax.scan(lambda s, u: self.step(s, u), state, jnp.asarray(inputs))
+        state, outputs = loops.scan(lambda s, u: self.step(s, u), state, jnp.asarray(inputs))
         return outputs, state
 
     def as_inputs(self, inputs: Any, dtype: np.dtype) -> Float[Array, "*batch time r"]:

@@ -1,8 +1,10 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxelman.batching.batches import Batch
-from jaxelman.batching.tiles import update_in_tiles
+from jaxelman.batching.tiles import lanes_of, update_in_tiles
 
 
 def test_the_queue_gives_each_pending_member_the_turns_that_it_needs():
@@ -16,3 +18,23 @@ def test_the_queue_gives_each_pending_member_the_turns_that_it_needs():
     for lanes in 8, 40:
         turns = update_in_tiles(work, batch, zeros, lanes, jnp.asarray(pending))
         np.testing.assert_array_equal(turns, needed * pending)
+
+
+@pytest.mark.parametrize("in_one_turn", [False, True])
+def test_an_accelerators_tiles_shrink_so_that_few_slow_members_cost_little(
+    accelerator, in_one_turn
+):
+    needed = np.random.default_rng(0).integers(1, 4, 20_003)
+    needed[[5, 17_000]] = 500
+    spent = []
+
+    def work(done, needed):
+        steps = needed if in_one_turn else jnp.ones_like(needed)
+        jax.debug.callback(spent.append, lanes_of(done) * steps.max())
+        return done + steps, done + steps < needed
+
+    batch, lengths = Batch.of(needed=(jnp.asarray(needed), 0)), needed if in_one_turn else None
+    done = update_in_tiles(work, batch, jnp.zeros_like(needed), len(needed), lengths)
+    np.testing.assert_array_equal(done, needed)
+    jax.effects_barrier()
+    assert sum(spent) < 2.5 * needed.sum()

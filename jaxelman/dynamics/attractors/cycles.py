@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ...batching.fused import loops
 from ...batching.linalg import peak
 from ...batching.tiles import where_lanes
 from ..stability.krylov import Monodromy
@@ -205,7 +206,7 @@ class Examiner(NamedTuple):
 
         def period(count: Array, old: tuple) -> tuple:
             run, sizes, divisor = old
-            run = jax.lax.scan(visit, run, self.system.inputs)[0]
+            run = loops.scan(visit, run, self.system.inputs)[0]
             state, done = run[1], count + 1
             divides = (divisor == 0) & (done > tried) & (done < multiple) & (multiple % done == 0)
             divisor = jnp.where(divides & (peak(state - first) <= near), done, divisor)

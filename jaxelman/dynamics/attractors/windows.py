@@ -13,10 +13,10 @@ Every member gets the same windows, so a verdict does not depend on the rest of 
 import math
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from ...batching.fused.loops import repeat
 from ...batching.linalg import peak
 from ...batching.tiles import where_lanes
 from ..stability.multipliers import generic_basis
@@ -161,7 +161,7 @@ class Watcher(NamedTuple):
                 gap_before=jnp.where(is_nearest, old.return_gap, old.gap_before),
             )
 
-        return jax.lax.fori_loop(jnp.int32(0), periods, period, window)
+        return repeat(periods, period, window, self.system.period)
 
     def _judge(
         self, window: Window, attractor: Attractor, length: Array

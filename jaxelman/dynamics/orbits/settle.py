@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
+from ...batching.fused.loops import block_length, repeat
 from ...batching.linalg import contracts, identity, matvec, peak, solve
 from ...batching.plan import PRODUCT_SPEEDUP, TilePlan
 from ..system import Cycle, Lanes, Mask, PeriodicSystem, State
@@ -79,7 +80,8 @@ def take_turn(
     spent = run.periods.min()
     # Turns double in length, from what shooting costs. So neither method wastes much on the other.
     doubled = (spent + _COMMON_MULTIPLE - 1) // _COMMON_MULTIPLE * _COMMON_MULTIPLE
-    budget = jnp.maximum(shooting_cost(len(run.state), system.period), doubled)
+    least = max(shooting_cost(len(run.state), system.period), block_length(system.period))
+    budget = jnp.maximum(least, doubled)
     budget = jnp.minimum(budget, min(schedule.turn, schedule.total))
     turn = _Turn(system, tolerance, run.emphasis, budget)
     may_shoot = (
@@ -162,9 +164,9 @@ class _Turn(NamedTuple):
 
     def iterate(self, run: _Iterate, limit: Int[Array, ""]) -> _Iterate:
         """Iterate the period map until most runs are ready, or up to `limit` periods."""
-        stride = jnp.maximum(
-            limit // _STEPS_PER_CHECK, max(1, _STEPS_PER_CHECK // self.system.period)
-        )
+        steps, block = self.system.period, block_length(self.system.period)
+        stride = jnp.maximum(limit // _STEPS_PER_CHECK, max(block, _STEPS_PER_CHECK // steps))
+        stride -= stride % block
 
         def unfinished(run: _Iterate) -> Array:
             return (run.periods < limit) & _many(~run.ready & (run.gap != 0))
@@ -174,7 +176,7 @@ class _Turn(NamedTuple):
 
         def go_on(run: _Iterate) -> _Iterate:
             count = jnp.minimum(stride, limit - run.periods)
-            before, state = jax.lax.fori_loop(0, count, period, (run.state, run.state))
+            before, state = repeat(count, period, (run.state, run.state), steps)
             gap = self.norm(state - before)
             # A run may be at rounding when first seen. Then only the way it came shows the decay.
             earlier = jnp.where(jnp.isnan(run.gap), self.norm(state - run.state), run.gap)

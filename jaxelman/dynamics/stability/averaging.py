@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from ...batching.fused import loops
 from ...batching.linalg import diagonal, each_matrix, matmul, orthonormalize, peak
 from ..system import Lanes, Mask, Matrix, PeriodicSystem, State
 from .multipliers import generic_basis
@@ -125,7 +126,7 @@ class Averager(NamedTuple):
         def period(carry: tuple, counted: Array) -> tuple[tuple, None]:
             state, basis, totals, wiped, growth = carry
             zeros = jnp.zeros_like(wiped)
-            state, basis, logs, more = jax.lax.scan(
+            state, basis, logs, more = loops.scan(
                 step, (state, basis, zeros, zeros), self.system.inputs
             )[0]
             weight = span.weight(counted, dtype)
@@ -133,8 +134,8 @@ class Averager(NamedTuple):
             return (state, basis, totals, wiped + more * (weight > 0), growth + logs[0]), None
 
         start = sums.state, sums.basis, -sums.lost, sums.wiped, sums.rise
-        state, basis, part, wiped, rise = jax.lax.scan(
-            period, start, first + jnp.arange(span.block)
+        state, basis, part, wiped, rise = loops.scan(
+            period, start, first + jnp.arange(span.block), self.system.period
         )[0]
         totals = sums.totals + part
         lost = (totals - sums.totals) - part  # Kahan's compensated summation

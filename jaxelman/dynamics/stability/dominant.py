@@ -174,6 +174,7 @@ def _first_order(
     network: AbstractNetwork, inputs: Array, states: Array, success: Array, found: _Found
 ) -> Float[Array, ""]:
     """A function that has the exponent's first derivatives."""
+    assert found.left is not None
     counts = success & jnp.isfinite(found.exponent)
     network, inputs, states = shielded((network, inputs, states), counts)
     tangents = _Tangents(network, inputs, states, found.units, found.kept)

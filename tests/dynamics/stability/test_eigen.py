@@ -5,8 +5,7 @@ from numpy.testing import assert_allclose
 from jaxelman.dynamics.stability.eigen import eigensystem
 
 
-def test_an_accelerators_batch_has_lapacks_eigenvalues_and_true_vectors(monkeypatch, precision):
-    monkeypatch.setenv("JAXELMAN_PLAN", "accelerator")
+def test_an_accelerators_batch_has_lapacks_eigenvalues_and_true_vectors(accelerator, precision):
     n, random = 7, np.random.default_rng(0)
     plain, units = random.normal(size=(200, n, n)), np.logspace(-6, 6, n)
     special = [

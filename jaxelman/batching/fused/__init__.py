@@ -1,0 +1,1 @@
+"""Loops whose steps an accelerator fuses, many into one kernel."""
