@@ -22,7 +22,7 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - Models: [networks.md, layered.md, importing.md, delays.md, extending.md, saving.md]
+  - Models: [networks.md, reservoirs.md, layered.md, importing.md, delays.md, sparse.md, extending.md, saving.md]
   - Tasks:
       - orbits.md
       - fixed-points.md
@@ -43,6 +43,7 @@ nav:
       - benchmarks/design.md
       - benchmarks/fit.md
       - benchmarks/trained.md
+      - benchmarks/reservoirs.md
       - benchmarks/memory.md
       - benchmarks/proofs.md
       - benchmarks/calls.md

@@ -1,6 +1,7 @@
 from . import batching as batching
 from .app import plot as plot
 from .batching.host import PerMember as PerMember
+from .batching.sparse import SparseMatrix as SparseMatrix
 from .core.fields import member_field as member_field
 from .core.fields import trainable as trainable
 from .core.results import NumericalWarning as NumericalWarning
@@ -37,6 +38,7 @@ from .models.layered.custom import AbstractGraphNetwork as AbstractGraphNetwork
 from .models.layered.network import Layer as Layer
 from .models.layered.network import LayeredNetwork as LayeredNetwork
 from .models.layered.network import Link as Link
+from .models.reservoir import Reservoir as Reservoir
 from .models.units import Units as Units
 from .models.wrapped import from_step as from_step
 from .proofs.certify import certify as certify
@@ -57,6 +59,7 @@ from .studies.design.design import design_input as design_input
 from .studies.fit.estimate import estimate_state as estimate_state
 from .studies.fit.fit import Fit as Fit
 from .studies.fit.fit import fit as fit
+from .studies.fit.readout import fit_readout as fit_readout
 from .studies.memories.memory import Memory as Memory
 from .studies.memories.memory import memorize as memorize
 from .studies.memories.recall import Recall as Recall

@@ -16,15 +16,10 @@ _LEAST_SPREAD = 1e-9  # equilibria are found to about this
 _ROOM = 1.5  # times the equilibria's extent
 
 
-def longest_delay(network: AbstractDelayedNetwork) -> float:
-    weights, delays = map(np.asarray, network.synapses)
-    return float(delays[weights != 0].max(initial=0))
-
-
 def default_duration(network: AbstractDelayedNetwork) -> float:
     """Thirty times the longest delay or the slowest decay's time constant."""
     decay = np.asarray(network.decay)
-    scale = np.max(1 / decay[decay > 0], initial=longest_delay(network))
+    scale = np.max(1 / decay[decay > 0], initial=float(network.longest_delay))
     return _TIME_SCALES * (float(scale) or 1.0)
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree, Shaped
 
+from .sparse import SparseMatrix, product
 from .target import on_cpu
 
 _MAX_UNROLLED = 64  # longer sums compile slowly
@@ -55,9 +56,11 @@ def each_matrix(function: Callable[..., PyTree], *tiles: Shaped[Array, "... #lan
 
 
 def matvec(
-    matrix: Float[Array, "m n *#lanes"], vector: Float[Array, "n *#lanes"]
+    matrix: Float[Array, "m n *#lanes"] | SparseMatrix, vector: Float[Array, "n *#lanes"]
 ) -> Float[Array, "m *#lanes"]:
     """`matrix @ vector`, with or without lanes, at full precision on every device."""
+    if isinstance(matrix, SparseMatrix):
+        return product(matrix, vector)
     n = len(vector)
     if matrix.ndim == 2:
         return jnp.matmul(matrix, vector, precision="highest")

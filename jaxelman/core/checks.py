@@ -51,7 +51,7 @@ def as_array(
 
 
 def as_argument(
-    name: str, value: Any, shape: Sequence[int | str], dtype: np.dtype
+    name: str, value: Any, shape: Sequence[int | str], dtype: np.dtype, finite: bool = True
 ) -> Float[Array | np.ndarray, "..."]:
     """`as_array` that leaves host values in NumPy. A compiled program takes them far sooner."""
     array = _real_array(name, value)
@@ -66,7 +66,8 @@ def as_argument(
     if not (isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type):
         with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
             array = array.astype(dtype)
-    require(name, array, np.isfinite, f"finite in {dtype}")
+    if finite:
+        require(name, array, np.isfinite, f"finite in {dtype}")
     return array
 
 

@@ -7,7 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from ..batching.sparse import MAX_DENSE
 from ..models.base import AbstractNetwork, flatten_state
+from ..models.weights import is_large_and_sparse
 from ..models.wrapped import from_step
 from .tolerance import Tolerance
 
@@ -52,6 +54,16 @@ def as_network(network: NetworkLike | object) -> AbstractNetwork:
 
 def state_size(network: AbstractNetwork) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(network.rest_state))
+
+
+def require_dense_jacobian(caller: str, network: AbstractNetwork, cure: str) -> None:
+    """Refuse a sparse network whose Jacobian would take gigabytes, and hours to factorise."""
+    if is_large_and_sparse(network):
+        n = state_size(network)
+        raise ValueError(
+            f"{caller} needs dense Jacobians of {n:,} x {n:,}, over the limit of {MAX_DENSE:,} x "
+            f"{MAX_DENSE:,} for sparse weights; {cure}"
+        )
 
 
 def as_tolerance(rtol: float | None, atol: float | None, dtype: np.dtype) -> Tolerance:

@@ -20,6 +20,7 @@ from ..models.delayed import MAM, AbstractDelayedNetwork, DelayedNetwork
 from ..models.elman import Elman, OHFElman
 from ..models.layered.graph import INPUT
 from ..models.layered.network import Layer, LayeredNetwork, Link
+from ..models.reservoir import Reservoir
 from .entries import Entries, as_whole
 from .examples import locate
 from .formats import read_document, require_size
@@ -159,6 +160,25 @@ def _elman_arguments(entries: Entries) -> dict:
     }
 
 
+def _reservoir(entries: Entries) -> Reservoir:
+    optional = "leak", "bias", "readout", "readout_bias", "activation"
+    entries.expect(("W", "W_in"), (*optional, *_DISCRETE_KEYS))
+    W = entries.square("W")
+    n = len(W)
+    _require_at_most("the size of W", n, MAX_STATE)
+    readout = entries.optional(entries.matrix, "readout", columns=n)
+    if readout is None and "readout_bias" in entries:
+        raise ValueError("readout_bias is given without a readout; add one, or remove it")
+    return Reservoir.from_weights(
+        W,
+        entries.matrix("W_in", rows=n),
+        entries.vector("leak", n, 1.0),
+        entries.vector("bias", n, 0.0),
+        None if readout is None else (readout, entries.vector("readout_bias", len(readout), 0.0)),
+        entries.activation("activation", "tanh"),
+    )
+
+
 def _layered(entries: Entries) -> LayeredNetwork:
     entries.expect(("layers", "links", "output"), _DISCRETE_KEYS)
     tables = entries.table("layers")
@@ -264,11 +284,19 @@ def _require_at_most(name: str, count: int, limit: int) -> None:
         )
 
 
-_BUILDERS = {"elman": _elman, "ohf": _ohf, "layered": _layered, "mam": _mam, "delayed": _delayed}
+_BUILDERS = {
+    "elman": _elman,
+    "ohf": _ohf,
+    "reservoir": _reservoir,
+    "layered": _layered,
+    "mam": _mam,
+    "delayed": _delayed,
+}
 _CLASS_NAMES = {"ohfelman": "ohf", "layerednetwork": "layered", "delayednetwork": "delayed"}
 _TELLING_KEYS = {
     "layered": ("layers", "links"),
     "mam": ("fields",),
+    "reservoir": ("W_in", "leak"),
     "delayed": ("W", "delays", "synapses"),
     "ohf": ("D", "gamma"),
     "elman": ("A", "B"),

@@ -10,6 +10,7 @@ import json
 import os
 import secrets
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,15 @@ import safetensors.numpy
 
 import jaxelman
 
-from ..core.checks import is_concrete
+from ..batching.sparse import SparseMatrix
+from ..core.checks import as_count, is_concrete
 from ..models.activations import NAMED, Activation, Activations
 from ..models.base import AbstractModel
+from ..models.imported.cells import CellNetwork
 from ..models.offers import offers
 
 FORMAT = "jaxelman"
-VERSION = 1
+VERSION = 2  # which added sparse matrices. A file with none is written as version 1.
 _RECIPE = "name", "gain", "shift", "scale", "offset"
 _CUSTOM = "custom "  # before the name of a user's class, which may be that of a built-in one
 
@@ -68,11 +71,13 @@ def save(path: str | os.PathLike, network: Any) -> None:
     }
     metadata = {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": "1",
         "model": _class_name(type(network)),
         "structure": json.dumps(network.file_structure(), default=_names),
         "checksum": _checksum(arrays),
     }
+    if sparse := {name: matrix.core_shape for name, matrix in _sparse_matrices(network).items()}:
+        metadata |= {"version": str(VERSION), "sparse": json.dumps(sparse)}
     _write_atomically(Path(path), safetensors.numpy.save(arrays, metadata))
 
 
@@ -105,6 +110,8 @@ def load(path: str | os.PathLike, cls: type | None = None) -> Any:
     found = _find_class(path, model, cls)
     try:
         shapes = {name: array.shape for name, array in arrays.items()}
+        for name, sides in json.loads(metadata.get("sparse", "{}")).items():
+            shapes[name] = tuple(as_count(f"a side of {name}", side) for side in sides)
         structure = json.loads(metadata["structure"], object_hook=_revive)
         return _fill(found.from_file_structure(structure, shapes), arrays)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -118,13 +125,15 @@ def _can_be_saved(cls: type) -> bool:
 
 
 def _class_name(cls: type) -> str:
-    is_ours = getattr(jaxelman, cls.__name__, None) is cls
+    is_ours = cls in (getattr(jaxelman, cls.__name__, None), CellNetwork)
     return cls.__name__ if is_ours else _CUSTOM + cls.__name__
 
 
 def _find_class(path: str | os.PathLike, name: str, given: type | None) -> Any:
     """The class that a file names: a public one of this package, or the one that was given."""
     cls = given or (getattr(jaxelman, name) if name in jaxelman.__all__ else None)  # pyright: ignore[reportAttributeAccessIssue]
+    if given is None and name == CellNetwork.__name__:  # which has no public name
+        cls = CellNetwork
     if isinstance(cls, type) and _can_be_saved(cls) and _class_name(cls) == name:
         return cls
     if given is not None:
@@ -187,10 +196,15 @@ def _checksum(arrays: Arrays) -> str:
     return f"{checksum:08x}"
 
 
-def _named_leaves(network: AbstractModel) -> dict[str, Any]:
+def _named_leaves(network: AbstractModel, is_leaf: Callable | None = None) -> dict[str, Any]:
     """The arrays in the order of the leaves, under names such as "A" and "biases['h']"."""
-    pairs = jax.tree.leaves_with_path(network)
+    pairs = jax.tree.leaves_with_path(network, is_leaf)
     return {jax.tree_util.keystr(path).removeprefix("."): leaf for path, leaf in pairs}
+
+
+def _sparse_matrices(network: AbstractModel) -> dict[str, SparseMatrix]:
+    nodes = _named_leaves(network, lambda node: isinstance(node, SparseMatrix))
+    return {name: node for name, node in nodes.items() if isinstance(node, SparseMatrix)}
 
 
 def _fill(blank: AbstractModel, arrays: Arrays) -> AbstractModel:
@@ -203,6 +217,8 @@ def _fill(blank: AbstractModel, arrays: Arrays) -> AbstractModel:
             raise ValueError(f"{name} has shape {shape}, but {np.shape(leaf)} was expected")
     network = jax.tree.structure(blank).unflatten(jnp.asarray(arrays[name]) for name in blanks)
     _ = network.batch_shape  # raises unless the batch axes broadcast
+    for name, matrix in _sparse_matrices(network).items():
+        matrix.check(name)
     return network
 
 

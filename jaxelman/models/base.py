@@ -44,9 +44,11 @@ class Parameter(NamedTuple):
 
     def apply(self, model: "Model", value: Float[ArrayLike, ""]) -> "Model":
         """One model with this parameter at `value`."""
-        return eqx.tree_at(
-            self.where, model, replace_fn=lambda old: value * old if self.scales else value
-        )
+
+        def changed(old: Array) -> Array:
+            return old * value if self.scales else jnp.broadcast_to(value, old.shape)
+
+        return eqx.tree_at(self.where, model, replace_fn=changed)
 
 
 class AbstractModel(eqx.Module):

@@ -15,11 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from ..batching.sparse import SparseMatrix, as_sparse, dense, from_links, is_sparse
 from ..core.checks import Numbers, as_array, as_count, as_key, float_dtype, is_concrete, require
-from ..core.fields import member_field
+from ..core.fields import member_field, replace
 from .activations import Activations, ActivationsLike, as_activations
 from .base import AbstractModel, Parameter, Shapes, Structure, assemble, blank_matrix, initialise
+from .layer import per_neuron
 from .offers import built_in, require_built_in
+from .weights import Weights, WeightsLike, as_square, blank_weights
+
+# `from_synapses` gives up to this many neurons plain arrays, which are simpler to work with.
+_MOST_DENSE = 64
+_DENSE_USES = "`synapses`, which equilibria, roots and proofs read,"
 
 
 class Synapses(NamedTuple):
@@ -40,15 +47,16 @@ class AbstractDelayedNetwork(AbstractModel):
 
     Attributes:
         W: The weights. Rows receive and columns send. It is square unless a pair has several links,
-            in which case K square layers stand side by side.
-        delays: Shaped like W, or (1, 1) if all links share one delay.
+            in which case K square layers stand side by side. It may be a `SparseMatrix`.
+        delays: Shaped like W, or like the `values` of a sparse W, or (1, 1) if all links share
+            one delay.
         decay: Each neuron's rate of decay.
         bias: Each neuron's constant input.
         activation: Each neuron's f.
     """
 
-    W: Float[Array, "*#batch n Kn"] = member_field(2)
-    delays: Float[Array, "*#batch #n #Kn"] = member_field(2, "delays")
+    W: Weights = member_field(2)
+    delays: Float[Array, "*#batch _ _"] = member_field(2, "delays")
     decay: Float[Array, "*#batch n"] = member_field(1)
     bias: Float[Array, "*#batch n"] = member_field(1)
     activation: Activations = eqx.field(static=True, kw_only=True)
@@ -77,20 +85,37 @@ class AbstractDelayedNetwork(AbstractModel):
 
     @property
     def allowed(self) -> Bool[Array | np.ndarray, "*#batch n Kn"] | None:
-        """The entries of W that count, or None if all do."""
+        """The entries of a dense W that count, or None if all do."""
         return None
 
     @property
-    def effective_weights(self) -> Float[Array, "*#batch n Kn"]:
+    def effective_weights(self) -> Weights:
         """W, with zeros wherever the model allows no link, whatever training has put there."""
         allowed = self.allowed
-        return self.W if allowed is None else jnp.where(allowed, self.W, 0)
+        if isinstance(self.W, SparseMatrix) or allowed is None:
+            return self.W
+        return jnp.where(allowed, self.W, 0)
+
+    @property
+    def longest_delay(self) -> Float[Array, "*#batch"]:
+        """Of the links whose weights are not zero."""
+        W = self.effective_weights
+        weights = jnp.where(W.is_link, W.values, 0) if isinstance(W, SparseMatrix) else W
+        return jnp.where(weights != 0, self.delays, 0).max((-2, -1))
+
+    def strongest_input(self, sizes: Float[Array, " n"]) -> Float[Array, " n"]:
+        """The most that each neuron of one network receives, if they send values of these sizes."""
+        W = self.effective_weights
+        return abs(W) @ jnp.tile(sizes, W.shape[-1] // self.size)
 
     @property
     def synapses(self) -> Synapses:
-        """The effective weights and their delays, each as K layers of shape (n, n)."""
-        weights = self.effective_weights
-        delays = jnp.broadcast_to(self.delays, self.delays.shape[:-2] + weights.shape[-2:])
+        """The effective weights and their delays, each as K dense layers of shape (n, n)."""
+        weights, delays = self.effective_weights, self.delays
+        if isinstance(weights, SparseMatrix) and delays.shape[-2:] != (1, 1):
+            delays = dense(_DENSE_USES, weights.with_values(delays))
+        weights = dense(_DENSE_USES, weights)
+        delays = jnp.broadcast_to(delays, delays.shape[:-2] + weights.shape[-2:])
 
         def layers(wide: Array) -> Array:
             return wide.reshape(*wide.shape[:-1], -1, self.size).swapaxes(-2, -3)
@@ -100,16 +125,16 @@ class AbstractDelayedNetwork(AbstractModel):
     @classmethod
     def _from_fields(
         cls,
-        W: Array,
-        delays: Numbers,
+        W: Weights,
+        delays: Array,
         decay: Numbers,
         bias: Numbers,
         activation: ActivationsLike,
         **others: Any,
     ) -> Self:
-        """Check everything but W, and build. `__init__` is taken: it draws random weights."""
+        """Check all but W and the delays, and build. `__init__` draws random weights."""
         fields = _neuron_fields(decay, bias, activation, W.shape[-2], W.dtype)
-        return assemble(cls, W=W, delays=_as_delays(delays, W), **fields, **others)
+        return assemble(cls, W=W, delays=delays, **fields, **others)
 
 
 @built_in()
@@ -153,8 +178,8 @@ class DelayedNetwork(AbstractDelayedNetwork):
     @classmethod
     def from_weights(
         cls,
-        W: Numbers,
-        delays: Numbers,
+        W: WeightsLike,
+        delays: WeightsLike,
         decay: Numbers = 1.0,
         bias: Numbers = 0.0,
         activation: ActivationsLike = "tanh",
@@ -162,6 +187,7 @@ class DelayedNetwork(AbstractDelayedNetwork):
         """Build a network from W (n, n), whose rows receive and whose columns send.
 
         Any array may have leading batch axes. A batch of shared delays has shape (..., 1, 1).
+        W may be sparse, and then its delays too.
 
         The other arguments are the constructor's.
 
@@ -171,8 +197,8 @@ class DelayedNetwork(AbstractDelayedNetwork):
             assert net.size == 2 and net.delays[1, 0] == 3  # from neuron 0 to neuron 1
             ```
         """
-        W = _as_square(W, float_dtype(W, delays, decay, bias))
-        return cls._from_fields(W, delays, decay, bias, activation, listed=None)
+        W = as_square("W", W, float_dtype(W, delays, decay, bias))
+        return cls._from_fields(W, _as_delays(delays, W), decay, bias, activation, listed=None)
 
     @classmethod
     def from_synapses(
@@ -186,7 +212,8 @@ class DelayedNetwork(AbstractDelayedNetwork):
         """Build a network from a list of `(source, target, weight, delay)`.
 
         A pair of neurons may be listed several times. Training changes only the listed links.
-        Without `size`, the highest index in the list belongs to the last neuron.
+        Without `size`, the highest index in the list belongs to the last neuron. W is a
+        `SparseMatrix` if there are more than 64 neurons.
 
         Example:
             ```python
@@ -209,20 +236,21 @@ class DelayedNetwork(AbstractDelayedNetwork):
         require("delay of synapses", delays, lambda delay: delay >= 0, "zero or more")
         if weights.ndim > 1 or delays.ndim > 1:
             raise ValueError("synapses holds arrays, but one weight and delay a link was expected")
-        empty = np.zeros((n, n * (columns.max(initial=0) // n + 1)), dtype)
+        shape = n, n * int(columns.max(initial=0) // n + 1)
+        W, delays = (from_links(rows, columns, values, shape) for values in (weights, delays))
+        if n > _MOST_DENSE:
+            return cls._from_fields(W, delays.values, decay, bias, activation, listed=None)
+        listed = np.zeros(shape, bool)
+        listed[rows, columns] = True
         with jax.ensure_compile_time_eval():
-            W, delays, listed = (
-                jnp.asarray(empty).at[rows, columns].set(values) for values in (weights, delays, 1)
-            )
-            return cls._from_fields(W, delays, decay, bias, activation, listed=listed > 0)
+            W, delays, listed = W.todense(), delays.todense(), jnp.asarray(listed)
+        return cls._from_fields(W, delays, decay, bias, activation, listed=listed)
 
     @classmethod
     def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
-        W = blank_matrix(shapes["W"])
-        if "listed" not in shapes:
-            return cls.from_weights(W, blank_matrix(shapes["delays"]), **structure)
-        links_per_pair = W.shape[1] // max(len(W), 1)
-        return cls.from_synapses([(0, 0, 0.0, 0.0)] * links_per_pair, len(W), **structure)
+        W, delays = _blank_links(shapes)
+        listed = np.zeros(W.shape, bool) if "listed" in shapes else None
+        return cls._from_fields(W, delays, 1.0, 0.0, **structure, listed=listed)
 
     @property
     def allowed(self) -> Bool[Array, "*#batch n Kn"] | None:
@@ -265,8 +293,8 @@ class MAM(AbstractDelayedNetwork):
     @classmethod
     def from_weights(
         cls,
-        W: Numbers,
-        delays: Numbers,
+        W: WeightsLike,
+        delays: WeightsLike,
         fields: Sequence[int],
         decay: Numbers = 1.0,
         bias: Numbers = 0.0,
@@ -281,23 +309,27 @@ class MAM(AbstractDelayedNetwork):
             ```
         """
         fields = _as_fields(fields)
-        W = _as_square(W, float_dtype(W, delays, decay, bias))
+        W = as_square("W", W, float_dtype(W, delays, decay, bias))
         if sum(fields) != W.shape[-1]:
             raise ValueError(f"fields {fields} hold {sum(fields)} neurons, but W has {W.shape[-1]}")
-        require("W", W, lambda W: (W == 0) | _between(fields), "0, since it lies inside a field")
-        return cls._from_fields(W, delays, decay, bias, activation, fields=fields)
+        if not isinstance(W, SparseMatrix):
+            inside = "0, since it lies inside a field"
+            require("W", W, lambda W: (W == 0) | _between(fields), inside)
+        else:
+            W = _without_links_inside(W, fields)
+        return cls._from_fields(W, _as_delays(delays, W), decay, bias, activation, fields=fields)
 
     @classmethod
     def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
-        W, delays = blank_matrix(shapes["W"]), blank_matrix(shapes["delays"])
-        return cls.from_weights(W, delays, **structure)
+        W, delays = _blank_links(shapes)
+        return replace(cls.from_weights(W, 0.0, **structure), delays=delays)
 
     def file_structure(self) -> Structure:
         return super().file_structure() | {"fields": self.fields}
 
     @property
-    def allowed(self) -> Bool[np.ndarray, "n n"]:
-        return _between(self.fields)
+    def allowed(self) -> Bool[np.ndarray, "n n"] | None:
+        return None if isinstance(self.W, SparseMatrix) else _between(self.fields)
 
     def summary(self) -> str:
         return f"{super().summary()} in fields of {list(self.fields)}"
@@ -349,11 +381,25 @@ def _random_weights(size: int, key: PRNGKeyArray) -> Float[Array, "n n"]:
     return jax.random.normal(as_key(key), (size, size)) / math.sqrt(size)
 
 
-def _as_square(W: Numbers, dtype: np.dtype) -> Float[Array, "*batch n n"]:
-    W = as_array("W", W, ("n", "n"), dtype)
-    if W.shape[-2] != W.shape[-1]:
-        raise ValueError(f"W has shape {W.shape}, but a square matrix was expected")
-    return W
+def _without_links_inside(W: SparseMatrix, fields: tuple[int, ...]) -> SparseMatrix:
+    """Check that any links inside a field are zero, and drop them so that none is trained."""
+    owner = np.append(np.repeat(np.arange(len(fields)), fields), -1)
+    with jax.ensure_compile_time_eval():
+        inside = jnp.asarray(owner)[W.rows] == jnp.asarray(owner)[W.columns]
+        wrong = inside & (W.values != 0)
+        if is_concrete(wrong) and wrong.any():
+            i, j = (int(jnp.broadcast_to(x, wrong.shape)[wrong][0]) for x in (W.rows, W.columns))
+            raise ValueError(f"W[{i}, {j}] must be 0, since it lies inside a field")
+        return replace(W, columns=jnp.where(inside, sum(fields), W.columns))
+
+
+def _blank_links(shapes: Shapes) -> tuple[Any, Any]:
+    """W and the delays, for `from_file_structure`."""
+    W, delays = blank_weights("W", shapes), blank_matrix(shapes["delays"])
+    stored = W.values.shape if isinstance(W, SparseMatrix) else W.shape
+    if W.shape[1] % max(W.shape[0], 1) or delays.shape not in ((1, 1), stored):
+        raise ValueError(f"W has shape {W.shape} and delays {delays.shape}, which do not agree")
+    return W, delays
 
 
 def _as_link(index: int, link: Sequence[Any]) -> tuple[int, int, Any, Any]:
@@ -365,7 +411,13 @@ def _as_link(index: int, link: Sequence[Any]) -> tuple[int, int, Any, Any]:
     return source, as_count(f"the target of {name}", target, 0), weight, delay
 
 
-def _as_delays(value: Numbers, W: Array) -> Float[Array, "*batch _ _"]:
+def _as_delays(value: WeightsLike, W: Weights) -> Float[Array, "*batch _ _"]:
+    if is_sparse(value):
+        value = as_sparse("delays", value, W.dtype)
+        if value.core_shape != W.shape[-2:]:
+            raise ValueError(f"delays has shape {value.shape}, but W has {W.shape}")
+        require("the stored delays", value.values, lambda delays: delays >= 0, "zero or more")
+        return _on_links(value, W) if isinstance(W, SparseMatrix) else value.todense()
     delays = as_array("delays", value, (), W.dtype)
     require("delays", delays, lambda delays: delays >= 0, "zero or more")
     if delays.ndim == 0:
@@ -376,7 +428,29 @@ def _as_delays(value: Numbers, W: Array) -> Float[Array, "*batch _ _"]:
             f"delays has shape {delays.shape}, but a number, (..., {W.shape[-2]}, {W.shape[-1]}) "
             "or, for a batch of shared delays, (..., 1, 1) was expected"
         )
+    if isinstance(W, SparseMatrix) and delays.shape[-2:] != (1, 1):
+        with jax.ensure_compile_time_eval():
+            return W.entries_of(delays)
     return delays
+
+
+def _on_links(delays: SparseMatrix, W: SparseMatrix) -> Float[Array, "*batch _ _"]:
+    """Sparse delays, laid out like the weights. A link with no stored delay has none."""
+    pattern = [(matrix.columns, matrix.extra_rows) for matrix in (delays, W)]
+    if not is_concrete(pattern) or max(delays.columns.ndim, W.columns.ndim) > 2:
+        raise ValueError(
+            "sparse delays need one known pattern of links, but W or delays is a list or has "
+            "traced indices; give one delay, or build each network outside jit"
+        )
+    with jax.ensure_compile_time_eval():
+        stored, wanted = (
+            np.asarray(matrix.rows, np.int64) * (W.shape[-1] + 1) + np.asarray(matrix.columns)
+            for matrix in (delays, W)
+        )
+        order = stored.argsort(None)
+        places = order[np.searchsorted(stored.ravel()[order], wanted).clip(max=stored.size - 1)]
+        values = delays.values.reshape(*delays.shape[:-2], -1)[..., places]
+        return jnp.where(stored.ravel()[places] == wanted, values, 0)
 
 
 def _neuron_fields(
@@ -389,12 +463,3 @@ def _neuron_fields(
         "bias": per_neuron("bias", bias, size, dtype),
         "activation": as_activations("activation", activation, size),
     }
-
-
-def per_neuron(name: str, value: Numbers, size: int, dtype: np.dtype) -> Float[Array, "*batch n"]:
-    """Convert a number, or an array whose last axis has size 1 or n, to a value for each neuron."""
-    array = as_array(name, value, (), dtype)
-    if array.shape[-1:] in ((), (1,)):
-        broadcast = np.broadcast_to if is_concrete(array) else jnp.broadcast_to
-        array = broadcast(array, (*array.shape[:-1], size))
-    return as_array(name, array, (size,), dtype)

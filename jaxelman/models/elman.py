@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..core.checks import Numbers, as_array, as_count, as_key, float_dtype
+from ..batching.sparse import dense
+from ..core.checks import Numbers, as_count, as_key, float_dtype
 from ..core.fields import member_field, replace
 from .activations import Activations, ActivationsLike, as_activations
-from .base import AbstractNetwork, Parameter, Shapes, Structure, assemble, blank_matrix, initialise
+from .base import AbstractNetwork, Parameter, Shapes, Structure, assemble, initialise
 from .layer import as_bias, as_factor, clip_factor, fire, leave_room, random_weight, remember
 from .layered.firing import ByName, Circuit
 from .layered.graph import INPUT, Edge, wire
@@ -25,6 +26,16 @@ from .layered.units import arrays_in_units, state_in_units
 from .layered.unrolling import unroll
 from .offers import built_in, require_built_in
 from .units import Units
+from .weights import (
+    Weights,
+    WeightsLike,
+    any_sparse,
+    as_square,
+    as_weights,
+    blank_weights,
+    for_graph,
+    stored_like,
+)
 
 
 class AbstractElman(AbstractNetwork):
@@ -33,9 +44,9 @@ class AbstractElman(AbstractNetwork):
     # The layers whose loops the conditions of Covachev and Covacheva (2020) speak of.
     paper_layers: ClassVar[tuple[str, ...]] = ("hidden",)
 
-    A: Float[Array, "*#batch n n"] = member_field(2)
-    B: Float[Array, "*#batch n r"] = member_field(2)
-    C: Float[Array, "*#batch m n"] | None = member_field(2)
+    A: Weights = member_field(2)
+    B: Weights = member_field(2)
+    C: Weights | None = member_field(2)
     alpha: Float[Array, "*#batch"] = member_field(0, "alpha")
     hidden_bias: Float[Array, "*#batch n"] = member_field(1)
     output_bias: Float[Array, "*#batch m"] = member_field(1)
@@ -68,6 +79,7 @@ class AbstractElman(AbstractNetwork):
         """The same network with the same state, as a graph of the layers "hidden" and "output"."""
         require_built_in("as_layered", self)
         graph, weights, biases, alphas, _ = self._circuit()
+        weights = {edge: for_graph(w) for edge, w in weights.items() if w is not None}
         if self.C is None:
             identity = np.eye(self.hidden_size, dtype=self.A.dtype)
             with jax.ensure_compile_time_eval():
@@ -78,12 +90,21 @@ class AbstractElman(AbstractNetwork):
         """Undo `as_layered`, with these weights and biases in place of the graph's own."""
         return replace(
             self,
-            A=weights["hidden", "hidden", 1],
-            B=weights[INPUT, "hidden", 0],
-            C=None if self.C is None else weights["hidden", "output", 0],
+            A=stored_like(self.A, weights["hidden", "hidden", 1]),
+            B=stored_like(self.B, weights[INPUT, "hidden", 0]),
+            C=None if self.C is None else stored_like(self.C, weights["hidden", "output", 0]),
             hidden_bias=biases["hidden"],
             output_bias=biases["output"],
         )
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether any of its matrices is a `SparseMatrix`."""
+        return any_sparse(self.A, self.B, self.C)
+
+    @property
+    def can_take_units(self) -> bool:
+        return not any_sparse(self.B, self.C)
 
     def in_units(self, inputs: Units, outputs: Units) -> Self:
         """The network that does in these units what this one does to standardised data."""
@@ -116,13 +137,15 @@ class AbstractElman(AbstractNetwork):
     def unroll_by_parts(
         self, inputs: Float[Array, "time r"], state: Float[Array, " state"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " state"]]:
+        if self.is_sparse:
+            return self.unroll(inputs, state)
         return unroll(self._circuit(), inputs, state)
 
     def _map_activations(self, change: Callable[[Activations], Activations]) -> Self:
         hidden, output = change(self.activation), change(self.output_activation)
         return replace(self, activation=hidden, output_activation=output)
 
-    def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Any]]:
+    def _feedback(self) -> tuple[dict[tuple[str, str, int], Weights], dict[str, Any]]:
         """The delayed links of the graph, and the context factors of their sources."""
         return {("hidden", "hidden", 1): self.A}, {"hidden": self.alpha}
 
@@ -178,9 +201,9 @@ class Elman(AbstractElman):
     @classmethod
     def from_weights(
         cls,
-        A: Numbers,
-        B: Numbers,
-        C: Numbers | None = None,
+        A: WeightsLike,
+        B: WeightsLike,
+        C: WeightsLike | None = None,
         alpha: Numbers = 0.0,
         hidden_bias: Numbers | None = None,
         output_bias: Numbers | None = None,
@@ -189,7 +212,8 @@ class Elman(AbstractElman):
     ) -> Self:
         """Build a network from A (n, n), B (n, r) and C (m, n). Without C, y = x.
 
-        Rows receive and columns send. Any array, alpha too, may have leading batch axes.
+        Rows receive and columns send. Any array, alpha too, may have leading batch axes. The
+        matrices may be sparse.
 
         Args:
             A: From the context to the hidden layer.
@@ -276,10 +300,10 @@ class OHFElman(AbstractElman):
     @classmethod
     def from_weights(
         cls,
-        A: Numbers,
-        B: Numbers,
-        C: Numbers | None,
-        D: Numbers,
+        A: WeightsLike,
+        B: WeightsLike,
+        C: WeightsLike | None,
+        D: WeightsLike,
         alpha: Numbers = 0.0,
         gamma: Numbers = 0.0,
         hidden_bias: Numbers | None = None,
@@ -300,7 +324,9 @@ class OHFElman(AbstractElman):
             A, B, C, alpha, hidden_bias, output_bias, activation, output_activation, dtype
         )
         m = fields["output_bias"].shape[-1]
-        fields.update(D=as_array("D", D, (m, m), dtype), gamma=as_factor("gamma", gamma, dtype))
+        D = as_weights("D", D, (m, m), dtype)
+        # A linear loop is examined as a whole, and `fit` scales it.
+        fields.update(D=dense("the feedback D", D), gamma=as_factor("gamma", gamma, dtype))
         return assemble(cls, **fields)
 
     @classmethod
@@ -330,7 +356,7 @@ class OHFElman(AbstractElman):
     ) -> dict[str, Float[Array, " _"]]:
         return super().variables(state, u) | {"yC": state[self.hidden_size :]}
 
-    def _feedback(self) -> tuple[dict[tuple[str, str, int], Array], dict[str, Any]]:
+    def _feedback(self) -> tuple[dict[tuple[str, str, int], Weights], dict[str, Any]]:
         links, alphas = super()._feedback()
         return links | {("output", "output", 1): self.D}, alphas | {"output": self.gamma}
 
@@ -344,7 +370,7 @@ class OHFElman(AbstractElman):
 
 
 def _blank_matrices(names: str, shapes: Shapes) -> dict[str, Any]:
-    return {"C": None} | {name: blank_matrix(shapes[name]) for name in names if name in shapes}
+    return {"C": None} | {name: blank_weights(name, shapes) for name in names if name in shapes}
 
 
 def _random_weights(
@@ -361,9 +387,9 @@ def _random_weights(
 
 
 def _checked(
-    A: Numbers,
-    B: Numbers,
-    C: Numbers | None,
+    A: WeightsLike,
+    B: WeightsLike,
+    C: WeightsLike | None,
     alpha: Numbers,
     hidden_bias: Numbers | None,
     output_bias: Numbers | None,
@@ -372,15 +398,13 @@ def _checked(
     dtype: np.dtype,
 ) -> dict[str, Any]:
     """The fields of `AbstractElman`."""
-    A = as_array("A", A, ("n", "n"), dtype)
+    A = as_square("A", A, dtype)
     n = A.shape[-1]
-    if A.shape[-2] != n:
-        raise ValueError(f"A has shape {A.shape}, but a square matrix was expected")
-    C = None if C is None else as_array("C", C, ("m", n), dtype)
+    C = None if C is None else as_weights("C", C, ("m", n), dtype)
     m = n if C is None else C.shape[-2]
     return {
         "A": A,
-        "B": as_array("B", B, (n, "r"), dtype),
+        "B": as_weights("B", B, (n, "r"), dtype),
         "C": C,
         "alpha": as_factor("alpha", alpha, dtype),
         "hidden_bias": as_bias("hidden_bias", hidden_bias, n, dtype),

@@ -10,12 +10,15 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..batching.linalg import matvec
-from ..core.checks import as_array, require
+from ..batching.sparse import SparseMatrix
+from ..core.checks import Numbers, as_array, is_concrete, require
 from .activations import Activations
 
-Product = Callable[[Array, Array], Array]
+Product = Callable[[Any, Array], Array]
 Factor = Array | np.ndarray | np.floating | float  # one for each lane, if there are lanes
-Links = Iterable[tuple[Float[Array, "n _ *#lanes"] | None, Float[Array, "_ *#lanes"]]]
+Links = Iterable[
+    tuple[Float[Array, "n _ *#lanes"] | SparseMatrix | None, Float[Array, "_ *#lanes"]]
+]
 
 
 def fire(
@@ -86,3 +89,12 @@ def as_bias(name: str, value: Any, size: int, dtype: np.dtype) -> Float[Array, "
     elif jnp.isscalar(value):
         value = [value] * size
     return as_array(name, value, (size,), dtype)
+
+
+def per_neuron(name: str, value: Numbers, size: int, dtype: np.dtype) -> Float[Array, "*batch n"]:
+    """Convert a number, or an array whose last axis has size 1 or n, to a value for each neuron."""
+    array = as_array(name, value, (), dtype)
+    if array.shape[-1:] in ((), (1,)):
+        broadcast = np.broadcast_to if is_concrete(array) else jnp.broadcast_to
+        array = broadcast(array, (*array.shape[:-1], size))
+    return as_array(name, array, (size,), dtype)

@@ -25,12 +25,13 @@ from ..models.layered.custom import AbstractGraphNetwork
 from ..models.layered.graph import INPUT, Graph
 from ..models.layered.network import LayeredNetwork
 from ..models.offers import require_built_in, runs_user_code
+from ..models.reservoir import Reservoir
 
 # A proof on this many states and neurons takes minutes, and gigabytes.
 MAX_SIZE = 4096
 
 # For type checkers. What decides is `require_provable`.
-Provable = AbstractElman | LayeredNetwork | AbstractGraphNetwork
+Provable = AbstractElman | Reservoir | LayeredNetwork | AbstractGraphNetwork
 # NumPy arrays, JAX arrays or intervals, whose operators agree but share no type.
 Matrix = Any
 
@@ -181,7 +182,7 @@ def require_provable(caller: str, network: object, others: str = "") -> None:
     if hasattr(type(network), "as_layered"):
         require_built_in(caller, network)  # or its step need not follow that graph
         return
-    expected = f"an Elman, OHFElman, LayeredNetwork or AbstractGraphNetwork{others}"
+    expected = f"an Elman, OHFElman, Reservoir, LayeredNetwork or AbstractGraphNetwork{others}"
     if isinstance(network, AbstractNetwork) or callable(network):
         raise TypeError(
             f"{caller} cannot look inside a {type(network).__name__}: a proof needs the weights "

@@ -108,6 +108,13 @@ def test_an_activation_may_have_a_gain(tmp_path):
     assert kinds[1].name == "relu"
 
 
+def test_a_reservoir_is_known_by_its_keys(tmp_path):
+    text = 'W = [[0, 1], [2, 0]]\nW_in = [1, 2]\nleak = ["1/2", 1]\nreadout = [3, 4]'
+    text += "\nreadout_bias = 5"
+    expected = je.Reservoir.from_weights([[0, 1], [2, 0]], [[1], [2]], [0.5, 1], 0, ([[3, 4]], 5))
+    assert eqx.tree_equal(read_model(write(tmp_path, text)).network, expected)
+
+
 def test_synapses_may_repeat_a_pair(tmp_path):
     text = 'size = 2\nsynapses = [[0, 1, 2, "1/2"], [0, 1, -1, 3]]\nhistories = [1, 2]'
     model = read_model(write(tmp_path, text))

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import scipy.sparse
 
 import jaxelman as je
 
@@ -40,6 +41,13 @@ def lstm():
     return je.from_torch({key: normal(*shape) for key, shape in shapes.items()}, normal(1, 2))
 
 
+HUB = scipy.sparse.csr_array(np.eye(9, k=-1) + np.eye(9, 1) * np.arange(9.0))
+
+
+def sparse():
+    return je.Reservoir.from_weights(HUB, np.ones((9, 1)), leak=0.5)
+
+
 MODELS = {
     "elman": lambda: elman(activation=["tanh", "relu", "sigmoid"], hidden_bias=-0.0),
     "batch": lambda: elman(C=normal(4, 1, 2, 3), alpha=[0.1, 0.2]),
@@ -58,6 +66,18 @@ MODELS = {
     "lstm": lstm,
     "delayed": lambda: je.DelayedNetwork.from_weights(normal(5, 3, 3), abs(normal(3, 3)), 2.0, 0.1),
     "synapses": lambda: je.DelayedNetwork.from_synapses([(0, 1, 1.5, 0.3), (0, 1, -2.0, 0.7)]),
+    "reservoir": lambda: je.Reservoir.from_weights(
+        normal(3, 3), normal(3, 1), 0.5, 1, normal(2, 3)
+    ),
+    "sparse": sparse,
+    "sparse batch": lambda: je.Elman.from_weights([HUB, HUB.T], normal(9, 1)),
+    "sparse synapses": lambda: je.DelayedNetwork.from_synapses([(0, 99, 1.5, 0.3), (0, 99, 2, 1)]),
+    "sparse mam": lambda: je.MAM.from_weights(scipy.sparse.eye_array(3, k=2), 0.5, fields=(2, 1)),
+    "gru cell": lambda: je.from_cell(eqx.nn.GRUCell(1, 2, use_bias=False, key=jax.random.key(0))),
+    "lstm cell": lambda: je.from_cell(
+        eqx.nn.LSTMCell(1, 2, key=jax.random.key(0)),
+        eqx.nn.Linear(2, "scalar", key=jax.random.key(1)),
+    ),
     "mam": lambda: je.MAM.from_weights([[0, 0, 1], [0, 0, 2], [3, 4, 0]], 0.5, fields=(2, 1)),
 }
 
@@ -105,6 +125,22 @@ def test_a_version_1_file_still_loads():
     assert_same_bits(je.load(VERSION_1), graph())
 
 
+def test_a_version_2_file_still_loads():
+    assert_same_bits(je.load(VERSION_1.with_name("version_2.safetensors")), sparse())
+
+
+def test_only_sparse_weights_need_version_2(path):
+    assert rewrite(path)["version"] == "1"
+    je.save(path, sparse())
+    assert rewrite(path)["version"] == "2"
+
+
+def test_an_index_out_of_range_is_damage(path):
+    je.save(path, eqx.tree_at(lambda net: net.W.columns, sparse(), replace_fn=lambda j: j + 5))
+    with pytest.raises(ValueError, match="is damaged.*W.columns"):
+        je.load(path)
+
+
 def test_float64_is_never_rounded_in_silence(float32, path):
     with pytest.raises(ValueError, match="float64.*jax_enable_x64"):
         je.load(VERSION_1)
@@ -149,7 +185,7 @@ def test_foreign_files_are_refused(path):
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"version": "2"}, "version 2, which is newer"),
+        ({"version": "3"}, "version 3, which is newer"),
         ({"model": "Hopfield"}, "unknown model 'Hopfield'"),
         ({"model": "Elman"}, "no valid Elman"),
         ({"structure": "{"}, "damaged"),

@@ -184,11 +184,9 @@ def test_the_printout_says_that_a_vector_of_alphas_is_a_batch():
         lambda: pytest.importorskip("torch").eye(500).to_sparse(),
     ],
 )
-def test_sparse_weights_are_refused_at_once(sparse):
+def test_sparse_matrices_are_refused_at_once_where_arrays_are_needed(sparse):
     for build in (
-        lambda W: je.Elman.from_weights(W, np.ones((500, 1))),
-        lambda W: je.Elman.from_weights([W, W], np.ones((500, 1))),
-        lambda W: je.DelayedNetwork.from_weights(W, 1.0),
+        lambda W: je.Elman.from_weights([W, np.eye(500)], np.ones((500, 1))),
         lambda W: je.LayeredNetwork(500, {"h": je.Layer(500)}, [je.Link("input", "h", 0, W)], "h"),
         lambda W: je.Elman.from_weights(A, B, hidden_bias=W),
     ):

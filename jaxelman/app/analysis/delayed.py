@@ -12,7 +12,7 @@ from ...dynamics.simulate.simulate import Run, simulate
 from ...models.delayed import AbstractDelayedNetwork
 from ...proofs.certify import certify
 from ...proofs.delayed.certificate import DelayedCertificate
-from ..destinations import FAILED, UNSETTLED, default_duration, destinations, longest_delay, reach
+from ..destinations import FAILED, UNSETTLED, default_duration, destinations, reach
 from .output import MAX_ROWS, complex_text, decimals, omitted, table
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class DelayedAnalysis:
         ts = np.linspace(0, duration or default_duration(network), _SAMPLES)
         run = simulate(network, histories, ts)
         certificate = certify(network) if prove else None
-        ends = destinations(run, found, longest_delay(network))
+        ends = destinations(run, found, float(network.longest_delay))
         return cls(network, found, roots, certificate, histories, run, ends)
 
     @property

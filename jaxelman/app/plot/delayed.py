@@ -22,7 +22,6 @@ from ..destinations import (
     UNSETTLED,
     default_duration,
     destinations,
-    longest_delay,
     reach,
     tail_start,
 )
@@ -237,7 +236,8 @@ def basins(
     histories = np.zeros((len(y), len(x), network.size))
     histories += 0 if through is None else as_host_array("through", through, (network.size,))
     histories[..., plane] = np.stack(np.meshgrid(x, y), axis=-1)
-    end, delay = default_duration(network) if duration is None else duration, longest_delay(network)
+    end = default_duration(network) if duration is None else duration
+    delay = float(network.longest_delay)
     ts = np.linspace(max(tail_start(end, delay), 0), end, _TAIL_TIMES)
     ends = destinations(simulate(network, histories, ts, **_BASIN_TOLERANCES), found, delay)
 

@@ -25,7 +25,8 @@ from ...core.checks import float_dtype
 from ...core.fields import replace
 from ...core.results import Reason
 from ...models.activations import Activation, Activations, as_activations
-from ...models.delayed import AbstractDelayedNetwork, per_neuron, require_delayed
+from ...models.delayed import AbstractDelayedNetwork, require_delayed
+from ...models.layer import per_neuron
 from ..simulate.simulate import simulate
 from .attractor import Regime
 
@@ -279,12 +280,11 @@ def _history(problem: InitialValueProblem, nudged: Array, t: Array | None) -> Ar
 def _summary(problem: InitialValueProblem, ys: Float[Array, "times n"], code: Array) -> _Observed:
     network, end = problem.network, ys[-1]
     quarters = ys.reshape(3, _TIMES_A_QUARTER, -1)
-    weights = abs(network.synapses.weights).sum(0)
 
     def drive(near: Array) -> Array:
         """About how far the other neurons can push each one."""
         outputs = jnp.fmax(abs(network.activation(near - 1)), abs(network.activation(near + 1)))
-        return weights @ outputs
+        return network.strongest_input(outputs)
 
     # A neuron's scale is its size. Near zero it is 1, or its weights' reach if that is less.
     reach = drive(end) / network.decay
@@ -311,9 +311,8 @@ def _is_superlinear(network: AbstractDelayedNetwork, like: Array) -> Bool[Array,
 @bounded_jit()
 def _time_scales(problem: InitialValueProblem) -> _TimeScales:
     network = problem.linear_part
-    weights, delays = network.synapses
     rates = _rates(network, jnp.nan)
-    typical = jnp.fmax(jnp.where(weights != 0, delays, 0).max(), 1 / jnp.nanmin(rates))
+    typical = jnp.fmax(network.longest_delay, 1 / jnp.nanmin(rates))
     typical = jnp.where((0 < typical) & (typical < jnp.inf), typical, 1)
     slowest_decay = jnp.where(network.decay > 0, 1 / network.decay, 0).max()
     return _TimeScales(
@@ -323,5 +322,5 @@ def _time_scales(problem: InitialValueProblem) -> _TimeScales:
 
 def _rates(network: AbstractDelayedNetwork, otherwise: ArrayLike) -> Float[Array, " n"]:
     """How fast each neuron responds, by its decay or its links. Some have neither."""
-    rates = jnp.maximum(network.decay, abs(network.effective_weights).sum(-1))
+    rates = jnp.maximum(network.decay, network.strongest_input(jnp.ones_like(network.decay)))
     return jnp.where(rates > 0, rates, otherwise)

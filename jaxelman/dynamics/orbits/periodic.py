@@ -9,7 +9,8 @@ from ...core.contexts import is_transformed, standard_modes
 from ...core.fields import construct
 from ...core.results import Result, fill_failures, warn_of_failures
 from ...models.traced import trace_network
-from ..arguments import NetworkLike, as_network, as_tolerance, state_size
+from ...models.weights import is_large_and_sparse
+from ..arguments import NetworkLike, as_network, as_tolerance, require_dense_jacobian, state_size
 from .implicit import differentiable_orbits
 from .jobs import OrbitJob
 from .orbit import Orbit
@@ -76,6 +77,9 @@ def periodic_orbit(
     if settled_only and hints.keys() - {"start"}:
         raise ValueError(f"settled_only follows a run, so it takes start, not {next(iter(hints))}")
     network = as_network(network)
+    if hints.keys() - {"start"}:
+        require_dense_jacobian("a guess or cycle", network, "a stable orbit needs only a start")
+    settled_only = settled_only or is_large_and_sparse(network)  # Newton's method is dense
     dtype = float_dtype(network, inputs, hints)
     # Binding a module's method, or calling its class, costs as much as solving a small network.
     kind = type(network)

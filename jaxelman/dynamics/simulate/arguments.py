@@ -11,11 +11,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.sparse import SparseMatrix
 from ...core.checks import as_argument, as_array, as_count, is_concrete, require
-from ...models.delayed import AbstractDelayedNetwork, per_neuron
+from ...models.delayed import AbstractDelayedNetwork
+from ...models.layer import per_neuron
 from .control import RunSettings
 from .equations import UserFunction
 from .past import Past
+from .sparse_links import LinkPattern
 
 Numbers = ArrayLike | Sequence
 FunctionOfTime = Callable[[Array], Numbers]
@@ -32,6 +35,7 @@ class RunArguments(NamedTuple):
 
     Attributes:
         allowed: The entries of W that count, or None if all do.
+        pattern: Where the links lie, if W, `delays` and `allowed` are sparse, as stored rows.
         activation: None if it is built in.
         wanted: The members to solve.
     """
@@ -40,6 +44,7 @@ class RunArguments(NamedTuple):
     W: Float[Array, "..."]
     delays: Float[Array, "..."]
     allowed: Bool[Array, "..."] | None
+    pattern: LinkPattern | None
     decay: Float[Array, "..."]
     bias: Float[Array, "..."]
     activation: UserFunction | None
@@ -67,11 +72,16 @@ def as_batch(
     drive = _as_inputs(inputs, settings.switch_times, size, dtype)
     if initial_state is not None:
         initial_state = _as_state("initial_state", initial_state, size, dtype)
+    W, delays, allowed, pattern = network.W, network.delays, network.allowed, None
+    if isinstance(W, SparseMatrix):
+        pattern = LinkPattern(W.columns % size, W.extra_rows)
+        W, delays, allowed = W.values.mT, delays.mT, W.is_link.mT
     batch = Batch.of(
         settings=(settings, None),
-        W=(network.W, 2),
-        delays=(network.delays, 2),
-        allowed=(network.allowed, 2),
+        W=(W, 2),
+        delays=(delays, 2),
+        allowed=(allowed, 2),
+        pattern=(pattern, None),
         decay=(network.decay, 1),
         bias=(network.bias, 1),
         activation=(activation, None),

@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ...batching.closures import Closure
+from ...batching.sparse import take
 from ...batching.tiles import in_each_lane
 from ...core.fields import member_field
 from ...models.activations import Activations
 from .collocation import horner, largest
-from .past import COEFFICIENTS, Past, Ring, take
+from .past import COEFFICIENTS, Past, Ring
 
 _SMALL_TILE = 128  # links times lanes, below which a loop's overhead exceeds its savings
 
@@ -140,13 +141,22 @@ class Links(eqx.Module):
         repeated = jnp.tile(values, (len(self.weights) // len(values), 1))
         return self.weigh(repeated[:, None, None])[0]
 
+    def row_sums(self) -> Float[Array, "n #lanes"]:
+        """The sum of each receiver's weights."""
+        return self.weights.sum(0)
+
+    def column_peaks(self, divisors: Float[Array, "n #lanes"]) -> Float[Array, "n #lanes"]:
+        """Each sender's largest weight, after each is divided by its receiver's divisor."""
+        layers = self.weights.reshape(-1, len(divisors), *self.weights.shape[1:])
+        return (layers / divisors).max((0, 2))
+
     def _receive(self, sent: Callable[..., Array], *per_link: Array) -> Array:
         """Weigh and add up `sent(neuron, *per_link)` over the senders."""
         senders, size, _ = self.weights.shape
         neurons = (jnp.arange(senders, dtype=jnp.int32) % size).reshape(-1, 1, 1, 1)
         if self.share_a_delay or self.all_at_once:
             return self.weigh(sent(neurons, *per_link))
-        return _sum_over(lambda w, *link: w * sent(*link), self.weights, neurons, *per_link)
+        return sum_over(lambda w, *link: w * sent(*link), self.weights, neurons, *per_link)
 
     def weigh(self, values: Float[Array, "senders nodes #n #lanes"]) -> Array:
         """Add up what each link carries, times its weight, over the senders."""
@@ -156,10 +166,10 @@ class Links(eqx.Module):
         if self.all_at_once:
             terms = self.weights[:, None] * values
             return jnp.tensordot(jnp.ones(len(terms), terms.dtype), terms, 1, precision="highest")
-        return _sum_over(jnp.multiply, self.weights, values)
+        return sum_over(jnp.multiply, self.weights, values)
 
 
-def _sum_over(term: Callable[..., Array], *arrays: Array) -> Array:
+def sum_over(term: Callable[..., Array], *arrays: Array) -> Array:
     """Add up `term` over the first axis. On a CPU this is many times faster than `sum`."""
     like = jax.eval_shape(term, *(array[0] for array in arrays))
 
@@ -237,11 +247,10 @@ class TileEquations(eqx.Module):
         self.reach = jnp.where(reads_ring, links.delays, 0).max((0, 1))
         weights = abs(links.weights)
         self.magnitudes = eqx.tree_at(lambda links: links.weights, links, weights)
-        self.rate = abs(decay) + weights.sum(0) + 1 / (1 + end)
-        layers = weights.reshape(-1, len(decay), *weights.shape[1:])
-        self.influence = layers.max((0, 2))
-        settled = layers / jnp.maximum(decay, jnp.finfo(decay.dtype).eps)
-        self.settled_influence = settled.max((0, 2))
+        self.rate = abs(decay) + self.magnitudes.row_sums() + 1 / (1 + end)
+        self.influence = self.magnitudes.column_peaks(jnp.ones_like(decay[:, :1]))
+        least_decay = jnp.finfo(decay.dtype).eps
+        self.settled_influence = self.magnitudes.column_peaks(jnp.maximum(decay, least_decay))
 
     @property
     def inputs_may_pulse(self) -> bool:

@@ -168,7 +168,7 @@ def lane_count(mode: RunMode, batch: Batch) -> int:
     clocks = varies.settings, varies.history if isinstance(varies.history, Past) else None
     # A ring's derivative must be on the steps of the ring itself, whatever failed beside it.
     returns_derivative_of_ring = mode.resumable and mode.moving is not None
-    if any(jax.tree.leaves(clocks)) or returns_derivative_of_ring:
+    if any(jax.tree.leaves((clocks, varies.pattern))) or returns_derivative_of_ring:
         return 1
     # A step touches a small part of the ring, so it may be larger than the usual tile.
     sizes = min(4 * _slot_bytes(given), _MOST_HOT_BYTES), _ring_bytes(mode, given) // 4
@@ -179,7 +179,7 @@ def lane_count(mode: RunMode, batch: Batch) -> int:
 
 
 def _slot_bytes(given: RunArguments) -> int:
-    return given.W.shape[-2] * ROWS * given.W.dtype.itemsize
+    return given.decay.shape[-1] * ROWS * given.W.dtype.itemsize
 
 
 def _ring_bytes(mode: RunMode, given: RunArguments) -> int:

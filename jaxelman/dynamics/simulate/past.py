@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from ...batching.sparse import take
 from ...core.fields import member_field
 from .collocation import DEGREE, TO_INTEGRAL, horner, mix
 
@@ -20,11 +21,6 @@ COEFFICIENTS = DEGREE + 2
 ROWS = COEFFICIENTS + 1
 # From values at the nodes to a step's rows, and to one more: the integral over the whole step.
 _TO_ROWS = np.vstack([TO_INTEGRAL, np.zeros(DEGREE + 1), TO_INTEGRAL.sum(0)])
-
-
-def take(array: Array, index: Array) -> Array:
-    """`array[index]`, without the bounds checks that would double its cost."""
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class Past(eqx.Module):

@@ -27,6 +27,7 @@ from .equations import Links, TileEquations, UserFunction
 from .errors import SampleGrid
 from .past import Past, Ring
 from .solver import CollocationSolver, SolverState
+from .sparse_links import SparseLinks
 from .step import first_scale
 
 _PERTURBATION = 0.05  # large enough to show above the tolerance, and small enough to stay linear
@@ -124,6 +125,8 @@ class RunTile(AbstractTile):
         zeros_count = moving is not None and bool(moving.W)
         wanted = given.wanted & finite
         links = Links.of(W, delays, given.allowed, wanted, zeros_count)
+        if given.pattern is not None:
+            links = SparseLinks.on(given.pattern, links)
         valid &= wanted & ~(links.present & (links.delays < 0)).any((0, 1))
         links = eqx.tree_at(lambda links: links.present, links, links.present & valid)
         self.code = jnp.where(valid, np.int32(Reason.success), np.int32(Reason.invalid))

@@ -21,7 +21,7 @@ from ...core.contexts import standard_modes
 from ...core.results import fill_failures
 from ...models.base import AbstractNetwork
 from ...models.traced import trace_network
-from ..arguments import NetworkLike, as_network
+from ..arguments import NetworkLike, as_network, require_dense_jacobian
 from ..orbits.implicit import shielded
 from ..orbits.orbit import Orbit
 from ..system import flat_step
@@ -98,6 +98,7 @@ def floquet(
         assert np.allclose(je.floquet(neuron, [[1.0]], orbit).multipliers, 0.5)
         ```
     """
+    require_dense_jacobian("floquet", as_network(network), "leading_exponent needs none")
     return _spectrum(
         _log_multipliers(_along(network, inputs, orbit)), orbit.success, fill, orbit.period
     )

@@ -20,7 +20,7 @@ from ...core.contexts import is_transformed, standard_modes
 from ...core.results import Reason, Result, fill_failures, warn_of_failures
 from ...models.base import AbstractNetwork
 from ...models.traced import trace_network
-from ..arguments import NetworkLike, as_network, as_start, state_size
+from ..arguments import NetworkLike, as_network, as_start, require_dense_jacobian, state_size
 from ..orbits.implicit import shielded
 from ..system import PeriodicSystem, State
 from .averaging import CHAOTIC_GROWTH, Averager, Frame, Span, Sums
@@ -70,6 +70,8 @@ def lyapunov(
     network = as_network(network)
     dtype = float_dtype(network, inputs, start)
     inputs, size = network.as_inputs(inputs, dtype), state_size(network)
+    if count is None:
+        require_dense_jacobian("the whole spectrum", network, "give a count of exponents")
     count = size if count is None else as_count("count", count)
     if count > size:
         raise ValueError(f"count is {count}, but the state has only {size} entries")

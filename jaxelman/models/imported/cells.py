@@ -1,7 +1,7 @@
 """Equinox's recurrent cells as networks."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import equinox as eqx
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ...core.fields import replace
-from ..base import AbstractNetwork
+from ..base import AbstractNetwork, Shapes, Structure
 from ..offers import built_in
 from ..units import Units
 
@@ -42,6 +42,32 @@ class CellNetwork(AbstractNetwork):
             state = self.cell(u, state)
             hidden = jax.tree.leaves(state)[0]
             return state, hidden if self.readout is None else self.readout(hidden)
+
+    def file_structure(self) -> Structure:
+        if self._holds_user_code:
+            raise TypeError(
+                "a file holds no code, so only equinox's own GRUCell or LSTMCell can be saved, "
+                "with an equinox.nn.Linear as its readout or with none"
+            )
+        readout: Any = self.readout
+        sizes = None if readout is None else [readout.in_features, readout.out_features]
+        return {"kind": type(self.cell).__name__, "readout": sizes}
+
+    @classmethod
+    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> AbstractNetwork:
+        kind = {cell.__name__: cell for cell in get_args(Cell)}[structure["kind"]]
+        sizes = shapes["cell.weight_ih"][-1], shapes["cell.weight_hh"][-1]
+
+        def blank(key: Array) -> AbstractNetwork:
+            cell = kind(*sizes, "cell.bias" in shapes, key=key)
+            if structure["readout"] is None:
+                return from_cell(cell)
+            inputs, outputs = structure["readout"]
+            return from_cell(
+                cell, eqx.nn.Linear(inputs, outputs, "readout.bias" in shapes, key=key)
+            )
+
+        return jax.eval_shape(blank, jax.random.key(0))
 
     @property
     def can_take_units(self) -> bool:

@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from ...core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
 from ...core.contexts import standard_modes
-from ...dynamics.arguments import NetworkLike, as_network, state_size
+from ...dynamics.arguments import NetworkLike, as_network, require_dense_jacobian, state_size
 from ...dynamics.attractors.found import Orbits
 from ...dynamics.attractors.search import search_orbits
 from ...models.traced import trace_network
@@ -53,6 +53,7 @@ def find_orbits(
         ```
     """
     network = as_network(network)
+    require_dense_jacobian("find_orbits", network, "periodic_orbit finds the stable ones")
     inputs = network.as_inputs(inputs, float_dtype(network, inputs))
     if axes := network.batch_shape or inputs.shape[:-2]:
         raise ValueError(f"the batch has shape {axes}, but one network was expected; try sweep")

@@ -52,9 +52,9 @@ def _standard(training: Training, count: int, rng: np.random.Generator) -> list[
 
 
 def _linear_starts(training: Training, count: int, rng: np.random.Generator) -> list[AbstractElman]:
-    """Only an Elman network with a readout has a weight for each matrix of a linear model."""
+    """Only a dense Elman network with a readout has a weight for each matrix of a linear model."""
     given = training.given
-    if not isinstance(given, AbstractElman) or given.C is None:
+    if not isinstance(given, AbstractElman) or given.C is None or given.is_sparse:
         return []
     rate = 1.0 if training.rate is None else float(training.rate)
     radius = rate * (1 - _ROOM * (1 - rate))

@@ -26,7 +26,7 @@ from ..equations import UserFunction
 from ..step import TrialStep
 from ..tile import RunOutcome, RunTile
 from .future import POWERS, Future
-from .links import LinkArrays, TransposedLinks
+from .links import LinkArrays, transposed_links
 from .problem import TileProblem
 from .tape import StepRecord
 
@@ -98,12 +98,13 @@ class Adjoint:
     def __init__(self, problem: TileProblem):
         self.problem, self.tile = problem, problem.tile(problem.moved, with_copies=False)
         self.equations, self.first = self.tile.equations, self.tile.start()
-        self.links = TransposedLinks(self.equations)
+        self.links = transposed_links(self.equations)
         self.inputs = _step_inputs(self.tile, problem.moving)
 
     def start(self) -> AdjointState:
         zeros = jax.tree.map(jnp.zeros_like, self.inputs)
-        future = Future.empty(len(self.first.solver.ring.starts), zeros.y, self.links.delays)
+        capacity = len(self.first.solver.ring.starts)
+        future = Future.empty(capacity, zeros.y, self.links.delays, self.links.receivers)
         return AdjointState(zeros, future, jnp.int32(len(self.tile.settings.ts)), zeros.y, zeros.y)
 
     def step_back(
@@ -277,7 +278,7 @@ def _step_inputs(tile: RunTile, moving: RunArguments) -> StepInputs:
     functions = {name: getattr(equations, name) for name in ("activation", "history", "inputs")}
     return StepInputs(
         y=start.y,
-        links=TransposedLinks(equations).arrays(bool(moving.W), bool(moving.delays)),
+        links=transposed_links(equations).arrays(bool(moving.W), bool(moving.delays)),
         decay=jnp.broadcast_to(equations.decay, start.y.shape),
         forcing=jnp.broadcast_to(equations.forcing, start.y.shape),
         baseline=jnp.broadcast_to(equations.baseline, start.y.shape),

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ....batching.sparse import take
 from ..collocation import DEGREE, node_times
-from ..past import take
 
 POWERS = DEGREE + 1
 _INTERVALS_AT_ONCE = 8  # a step overlaps six if the later ones are as long
@@ -36,24 +36,28 @@ class Future(NamedTuple):
         at_end: For each link, the interval in which the end of the present step arrives.
         at_start: Likewise its start, once the moments are gathered.
         moments: Those of the present step, likewise.
+        receivers: The neuron of each of their rows, of which sparse links may have more than n.
     """
 
     starts: Float[Array, " room"]
     ends: Float[Array, " room"]
     values: Float[Array, "room n lanes"]
     count: Int[Array, ""]
-    at_end: Int[Array, "#n #senders #lanes"]
-    at_start: Int[Array, "#n #senders #lanes"]
-    moments: Float[Array, "n powers #senders lanes"]
+    at_end: Int[Array, "#rows #senders #lanes"]
+    at_start: Int[Array, "#rows #senders #lanes"]
+    moments: Float[Array, "rows powers #senders lanes"]
+    receivers: Int[Array, " rows"]
 
     @classmethod
-    def empty(cls, capacity: int, state: Float[Array, "n lanes"], delays: Array) -> Self:
+    def empty(
+        cls, capacity: int, state: Float[Array, "n lanes"], delays: Array, receivers: Array
+    ) -> Self:
         size, lanes = state.shape
         times = jnp.zeros(DEGREE * (capacity + _SPARE_STEPS), state.dtype)
         values = jnp.zeros((len(times), size, lanes), state.dtype)
         last = jnp.full(delays.shape, DEGREE - 1, jnp.int32)
-        moments = jnp.zeros((size, POWERS, delays.shape[1], lanes), state.dtype)
-        return cls(times, times, values, jnp.int32(DEGREE), last, last, moments)
+        moments = jnp.zeros((len(receivers), POWERS, delays.shape[1], lanes), state.dtype)
+        return cls(times, times, values, jnp.int32(DEGREE), last, last, moments, receivers)
 
     def opened(self, start: Array, width: Array) -> Self:
         """Go back one step. Its intervals hold zeros as yet."""
@@ -89,10 +93,10 @@ class Future(NamedTuple):
         moments, at_start, *_ = jax.lax.while_loop(lambda carry: carry[-1], gather, carry)
         return self._replace(moments=moments, at_start=at_start)
 
-    def read(self, intervals: Array) -> Float[Array, "n 1 #senders lanes"]:
+    def read(self, intervals: Array) -> Float[Array, "rows 1 #senders lanes"]:
         """The cotangent that each link meets in an interval of its own."""
         _, size, lanes = self.values.shape
-        rows = self._slot(intervals) * size + jnp.arange(size, dtype=np.int32)[:, None, None]
+        rows = self._slot(intervals) * size + self.receivers[:, None, None]
         if rows.shape[-1] == 1:
             return take(self.values.reshape(-1, lanes), rows[:, None, :, 0])
         return take(self.values.ravel(), rows[:, None] * lanes + jnp.arange(lanes, dtype=np.int32))

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ....batching.sparse import take
 from ....core.fields import replace
 from ..collocation import mix
 from ..equations import TileEquations
+from ..sparse_links import SparseLinks
 from .future import POWERS
 
 _TO_SLOPE = np.diag(np.arange(2.0, POWERS + 1), 1)  # from a piece to its derivative in p
@@ -34,6 +36,7 @@ class TransposedLinks:
         self.weights = jnp.where(links.delays <= reach, links.weights, 0).swapaxes(0, 1)
         self.delays = jnp.where(links.delays <= reach, links.delays, reach).swapaxes(0, 1)
         self.links, self.lanes = replace(links, weights=self.weights), len(equations.reach)
+        self.receivers = jnp.arange(len(equations.decay), dtype=np.int32)
 
     def arrays(self, weights_move: bool, delays_move: bool) -> LinkArrays:
         """Each lane gets its own, as a sum over the lanes is slow outside a matrix product."""
@@ -61,7 +64,7 @@ class TransposedLinks:
     def with_changes(
         self,
         sums: LinkArrays,
-        cotangents: Float[Array, "n k #senders lanes"],
+        cotangents: Float[Array, "rows k #senders lanes"],
         changes: Float[Array, "k n lanes"],
     ) -> LinkArrays:
         """Add the share of some changes in what is sent, given the cotangents that they meet."""
@@ -80,3 +83,33 @@ class TransposedLinks:
         if lanes < self.lanes:
             return jnp.einsum("ikl,kjl->ij", values[:, :, 0], rows, precision="highest")[..., None]
         return jnp.asarray(sum(values[:, k] * row for k, row in enumerate(rows)))
+
+
+class TransposedSparseLinks(TransposedLinks):
+    """Moments are by stored row if links have delays of their own, and otherwise by neuron."""
+
+    def __init__(self, equations: TileEquations, links: SparseLinks):
+        super().__init__(equations)
+        self.sparse, self.senders = links, links.senders.T
+        if not links.share_a_delay:
+            self.receivers = links.receivers
+
+    def to_senders(self, values: Float[Array, "_ k #senders lanes"]) -> Float[Array, "k n lanes"]:
+        terms = (self.weights[:, None] * self._by_stored_row(values)).swapaxes(1, 2)
+        sums = jnp.zeros((self.sparse.size, *terms.shape[2:]), terms.dtype).at[self.senders]
+        return sums.add(terms, mode="promise_in_bounds", wrap_negative_indices=False).swapaxes(0, 1)
+
+    def _on_links(self, values: Array, of_neurons: Array, lanes: int) -> Array:
+        values = self._by_stored_row(values)
+        terms = (values[:, k] * take(row, self.senders) for k, row in enumerate(of_neurons))
+        total = jnp.asarray(sum(terms))
+        return total.sum(-1, keepdims=True) if lanes < self.lanes else total
+
+    def _by_stored_row(self, values: Array) -> Array:
+        return take(values, self.sparse.receivers) if self.sparse.share_a_delay else values
+
+
+def transposed_links(equations: TileEquations) -> TransposedLinks:
+    if isinstance(equations.links, SparseLinks):
+        return TransposedSparseLinks(equations, equations.links)
+    return TransposedLinks(equations)
