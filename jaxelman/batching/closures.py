@@ -20,7 +20,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from ..core.fields import member_field
-from ..core.internals import literals_as_constants
+from ..core.internals import literals_as_constants, varying_axes, without_varying_types
+from .shards import with_own_types
 
 _CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"
 
@@ -49,6 +50,15 @@ class Closure(eqx.Module):
     @classmethod
     def trace(cls, function: Callable[..., PyTree], *arguments: PyTree) -> Self:
         """Trace `function` as it behaves right now, on arrays or `jax.ShapeDtypeStruct`s."""
+        closure = cls._trace(function, *arguments)
+        if not any(map(varying_axes, closure.captured)):
+            return closure
+        # `shards.py` takes these types away, and an inner `jit` would keep them.
+        with without_varying_types(), jax.disable_jit():
+            return cls._trace(function, *arguments)
+
+    @classmethod
+    def _trace(cls, function: Callable[..., PyTree], *arguments: PyTree) -> Self:
         # JAX remembers the trace of a function that it has seen, so give it a new one.
         traced, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(
             *arguments
@@ -62,8 +72,16 @@ class Closure(eqx.Module):
         return cls(program, tuple(arrays))
 
     def __call__(self, *arguments: PyTree) -> PyTree:
-        function = jaxpr_as_fun(ClosedJaxpr(self.program.jaxpr, self.captured))
-        return self.program.returned.unflatten(function(*jax.tree.leaves(arguments)))
+        jaxpr, count = self.program.jaxpr, len(self.captured)
+
+        def evaluate(*values: Array) -> list[Array]:
+            return jaxpr_as_fun(ClosedJaxpr(jaxpr, values[:count]))(*values[count:])
+
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            evaluate = with_own_types(evaluate, [v.aval for v in (*jaxpr.constvars, *jaxpr.invars)])
+        return self.program.returned.unflatten(
+            evaluate(*self.captured, *jax.tree.leaves(arguments))
+        )
 
     @property
     def argument_shapes(self) -> list[jax.ShapeDtypeStruct]:

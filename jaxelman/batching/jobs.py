@@ -24,6 +24,7 @@ from ..core.progress import progress as progress_bar
 from .batches import Batch
 from .on_demand import update_on_demand
 from .programs import bounded_jit, program, signature
+from .shards import on_own_devices
 from .target import on_cpu
 from .threads import free_cores, in_threads, stop_if_cancelled
 from .tiles import select
@@ -95,6 +96,10 @@ class AbstractJob(abc.ABC):
 @standard_modes
 def run(job: AbstractJob, batch: Batch, progress: bool | None = None) -> PyTree:
     """The job's answer for each member. It cannot be differentiated."""
+    return on_own_devices(_run, job, progress, batch)
+
+
+def _run(job: AbstractJob, progress: bool | None, batch: Batch) -> PyTree:
     if not (is_concrete(batch.arrays) and evaluates_at_once()):
         return _run_traced(job, batch)
     count = batch.size

@@ -3,6 +3,7 @@
 Each function has a test in tests/core/test_internals.py that fails when the library changes.
 """
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable
@@ -12,8 +13,9 @@ import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
-from jax.interpreters import mlir
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 
 if TYPE_CHECKING:
@@ -72,6 +74,51 @@ def spare_cpu() -> Any:
 def is_reentrant(program: jax.stages.Lowered) -> bool:
     """Whether threads may run a program at once. Batched LAPACK calls could then deadlock."""
     return not re.search(r'lapack_.*num_batch_dims = "[1-9]', program.as_text())
+
+
+def varying_axes(array: Any) -> frozenset[str]:
+    """Inside `jax.shard_map`, the mesh axes along which an array's type says that it varies."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def retyped(array: Any, mesh: AbstractMesh, varying: frozenset[str] = frozenset()) -> jax.Array:
+    """One device's array, with this mesh and these `varying_axes` in its type.
+
+    Unlike `jax.lax.pcast`, it can take axes away, and its gradient never communicates.
+    """
+    old = jax.typeof(array).sharding.mesh, varying_axes(array)
+    with jax.sharding.use_abstract_mesh(
+        jax.sharding.get_abstract_mesh() if old[0].empty else old[0]
+    ):
+        return (
+            array if old == (mesh, varying) else _retype.bind(array, old=old, new=(mesh, varying))
+        )
+
+
+def maps_over_shards() -> bool:
+    """Whether an enclosing `vmap` runs along a sharded axis, which it hides from the types."""
+    from jax._src.core import get_axis_env
+
+    return bool(get_axis_env().explicit_mesh_axis_names)
+
+
+def without_varying_types() -> contextlib.AbstractContextManager:
+    """Trace as `jax.shard_map` does with `check_vma=False`."""
+    from jax._src.config import _check_vma
+
+    return _check_vma(False)
+
+
+def _retyped_aval(aval: Any, old: tuple, new: tuple) -> Any:
+    sharding = NamedSharding(new[0], PartitionSpec())
+    return aval.update(sharding=sharding, manual_axis_type=ManualAxisType(varying=new[1]))
+
+
+_retype = Primitive("retype")
+_retype.def_abstract_eval(_retyped_aval)
+mlir.register_lowering(_retype, lambda context, array, old, new: [array])
+ad.deflinear2(_retype, lambda cotangent, _, old, new: [retyped(cotangent, *old)])
+batching.defvectorized(_retype)
 
 
 def torch_forward_hooks(module: Any) -> tuple[list[Callable], list[Callable]]:

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from ..batching.batches import Batch, take_networks
 from ..batching.fused import loops
 from ..batching.programs import program, signature
+from ..batching.shards import on_own_devices
 from ..batching.unroll import piece_length, unroll_batch, unroll_in_pieces
 from ..core.checks import as_array, as_sequence, float_dtype
 from ..core.contexts import is_transformed, standard_modes
@@ -288,16 +289,19 @@ def _unroll(
 ) -> tuple[PyTree, PyTree]:
     """Run a batch. If it may be run `in_pieces`, a long eager run is."""
     batch = Batch.of(inputs=(inputs, 2), network=(network, None), state=(state, 1))
-    (structure, shapes), eager = signature(batch), not is_transformed()
-    length = piece_length(shapes, batch.ranks, code_flops)
-    if in_pieces and eager and inputs.shape[-2] > length:
+    length = piece_length(signature(batch)[1], batch.ranks, code_flops)
+    if in_pieces and not is_transformed() and inputs.shape[-2] > length:
 
         def go_on(piece: Array, last: PyTree | None) -> tuple[PyTree, PyTree]:
             start = state if last is None else _flatten_states(last, len(batch.shape))
             return _unroll(network, piece, start, False)
 
         return unroll_in_pieces(go_on, inputs, length, time_axis=len(batch.shape))
-    return program(_unroll_program, (), (structure, shapes), eager)(batch)
+    return on_own_devices(_unroll_at_once, batch)
+
+
+def _unroll_at_once(batch: Batch) -> tuple[PyTree, PyTree]:
+    return program(_unroll_program, (), signature(batch), not is_transformed())(batch)
 
 
 def _flatten_states(states: PyTree, batch_axes: int) -> Float[Array, "*batch n"]:

@@ -4,6 +4,7 @@ from jaxtyping import ArrayLike, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import run
+from ...batching.shards import on_own_devices
 from ...core.checks import as_count, float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...core.fields import construct
@@ -106,7 +107,10 @@ def periodic_orbit(
         bool(settled_only),
     )
     batch = Batch.of(**arguments)
-    found = differentiable_orbits(job, batch) if is_transformed() else run(job, batch, progress)
+    if is_transformed():
+        found = on_own_devices(differentiable_orbits, job, batch)
+    else:
+        found = run(job, batch, progress)
     states, outputs = found.states, found.outputs
     if fill is not None:
         states, outputs = fill_failures((states, outputs), found.success, fill)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from ...batching.batches import take_members
+from ...batching.batches import Batch, take_members
+from ...batching.shards import on_own_devices
 from ...core.checks import float_dtype, is_concrete, require
 from ...core.contexts import standard_modes
 from ...core.results import Result, fill_failures, warn_of_failures
@@ -15,7 +16,7 @@ from .arguments import FunctionOfTime, Numbers, as_batch, as_capacity, as_settin
 from .derivatives.primitive import solve_differentiably
 from .job import capacity_for_given_step, solve
 from .past import Past
-from .tile import RunMode
+from .tile import RunMode, RunOutcome
 
 
 class Run(eqx.Module):
@@ -128,16 +129,19 @@ def simulate(
         capacity=as_capacity(capacity),
         least_capacity=capacity_for_given_step(batch, settings, resumable),
     )
-    if is_concrete(batch.arrays):
-        outcome = solve(mode, batch, progress)
-    else:
-        outcome = solve_differentiably(mode, batch)
+    outcome = on_own_devices(_solve, mode, progress, batch)
     ys, success = outcome.ys, outcome.success
     if not (is_concrete(success) and np.asarray(success).all()):
         ys = fill_failures(ys, success, jax.lax.stop_gradient(jnp.asarray(fill, dtype)))
     run = Run(settings.ts, ys, success, Result(outcome.code), outcome.steps, outcome.past)
     warn_of_failures("simulate", run.result)
     return run
+
+
+def _solve(mode: RunMode, progress: bool | None, batch: Batch) -> RunOutcome:
+    if is_concrete(batch.arrays):
+        return solve(mode, batch, progress)
+    return solve_differentiably(mode, batch)
 
 
 def _end_of(run: Run, ts: Float[Array, " times"]) -> Past:

@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Complex, Float, PyTree
 from ...batching.batches import Batch, take_members
 from ...batching.jobs import run
 from ...batching.programs import bounded_jit
+from ...batching.shards import on_own_devices
 from ...core.checks import float_dtype, is_concrete
 from ...core.contexts import standard_modes
 from ...core.results import fill_failures
@@ -99,9 +100,8 @@ def floquet(
         ```
     """
     require_dense_jacobian("floquet", as_network(network), "leading_exponent needs none")
-    return _spectrum(
-        _log_multipliers(_along(network, inputs, orbit)), orbit.success, fill, orbit.period
-    )
+    logs = on_own_devices(_log_multipliers, _along(network, inputs, orbit))
+    return _spectrum(logs, orbit.success, fill, orbit.period)
 
 
 @standard_modes
@@ -132,7 +132,8 @@ def leading_exponent(
         assert np.isclose(je.leading_exponent(neuron, [[1.0]], orbit), np.log(0.5))
         ```
     """
-    return _leading_exponent(_along(network, inputs, orbit), fill)
+    exponents = on_own_devices(_leading_exponent, _along(network, inputs, orbit))
+    return jnp.where(orbit.success, exponents, fill)
 
 
 def _along(network: NetworkLike, inputs: ArrayLike | list, orbit: Orbit) -> Batch:
@@ -208,14 +209,16 @@ def _log_multiplier_tangents(primals: tuple[Batch], tangents: tuple[Batch], logs
 
 
 @bounded_jit()
-def _leading_exponent(batch: Batch, fill: ArrayLike) -> Array:
+def _leading_exponent(batch: Batch) -> Array:
+    """It has no meaning where the orbit has failed."""
+
     def member(loops_only: bool, inputs: Array, success: Array, **rest: PyTree) -> Array:
         logs = _plain_logs(inputs=inputs, success=success, loops_only=loops_only, **rest).real
-        return jnp.where(success, logs[logs.argmax()] / len(inputs), fill)
+        return jnp.where(success, logs[logs.argmax()] / len(inputs), 0)
 
     period, size = batch.unpack()["states"].shape[-2:]
     if size > MAX_ANALYSED:
-        return jnp.where(batch.unpack()["success"], dominant_exponents(batch), fill)
+        return dominant_exponents(batch)
     exponents = batch.map(functools.partial(member, False))
     if min(period, size) < _LEAST_UNDERFLOW:
         return exponents

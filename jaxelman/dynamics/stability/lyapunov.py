@@ -14,6 +14,7 @@ from ...batching.batches import Batch
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work, run
 from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
 from ...batching.programs import bounded_jit
+from ...batching.shards import on_own_devices
 from ...batching.tiles import lanes_of, update_in_tiles
 from ...core.checks import as_count, float_dtype
 from ...core.contexts import is_transformed, standard_modes
@@ -86,7 +87,10 @@ def lyapunov(
     )
     period = inputs.shape[-2]
     job = _LyapunovJob(size, period, count, Span.of(period, transient, periods))
-    exponents = _exponents(job, batch) if is_transformed() else run(job, batch, progress)
+    if is_transformed():
+        exponents = on_own_devices(_exponents, job, batch)
+    else:
+        exponents = run(job, batch, progress)
     success = ~jnp.isnan(jax.lax.stop_gradient(exponents)[..., 0])
     warn_of_failures("lyapunov", Result(jnp.where(success, Reason.success, Reason.diverged)))
     return exponents if fill is None else fill_failures(exponents, success, fill)

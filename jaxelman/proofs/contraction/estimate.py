@@ -17,6 +17,7 @@ from ...batching.batches import Batch
 from ...batching.host import rounding_of
 from ...batching.jobs import AbstractJob, Cost, Work, run
 from ...batching.programs import bounded_jit
+from ...batching.shards import on_own_devices
 from ...core.checks import float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...core.fields import replace
@@ -59,7 +60,7 @@ def contraction(network: Provable, *, signed: bool = True) -> Float[Array, "*bat
     batch = Batch.of(network=(network, None), slopes=(slopes, 2))
     if batch.size > 1 and not is_transformed():
         return run(_ContractionJob(bool(signed)), batch)
-    return _estimate(bool(signed), batch)
+    return on_own_devices(_estimate, bool(signed), batch)
 
 
 def _with_stand_ins(network: Provable) -> tuple[LayeredNetwork, SlopeRanges]:
@@ -111,8 +112,7 @@ def _estimate(signed: bool, batch: Batch) -> Array:
         # Rounding, of the weights and in the tests, must not bring a factor of 1 below 1.
         return functools.reduce(jnp.maximum, factors, leak) * (1 + 2 * rounding_of(network))
 
-    with jax.default_matmul_precision("highest"):
-        return batch.map(member)
+    return batch.map(member)
 
 
 def _core_factor(core: Core, slopes: SlopeRanges, signed: bool) -> Array:
