@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array, Int, PyTree
 
 from .batches import Batch
-from .jobs import SLICE_FLOPS, Cost
+from .jobs import SLICE_FLOPS, Cost, most_in_memory
 from .target import on_cpu, platform
 from .threads import core_count, in_threads, stop_if_cancelled
 from .tiles import select
@@ -53,6 +53,7 @@ def chunk_size(cost: Cost, count: int, seconds: float, is_guess: bool = False) -
         max(limits.bytes // max(cost.bytes, 1), _FULL_TILE),
         max(int(seconds * limits.flops_a_second / max(cost.flops, 1)), 1),
     )
+    most = most if on_cpu() else min(most, most_in_memory(cost))
     workers = _worker_count() * jax.process_count()
     rounds = math.ceil(count / (most * workers))
     return _as_on_first_host(max(math.ceil(count / (rounds * workers)), min(most, _FULL_TILE)))

@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..core.checks import as_array, is_concrete, require
 from ..core.contexts import standard_modes
 from ..core.progress import progress
 from .batches import Batch
+from .blas import with_one_blas_thread
 
 HostArrayLike = ArrayLike | Sequence
 # A `PerMember`. Shapes decide whether a call returns one, so a type checker could not tell when.
@@ -95,7 +97,7 @@ def for_each_member(
         try:
             for index in np.ndindex(batch.shape):
                 member = batch.unpack([array[(*index, ...)] for array in arrays])
-                results[index] = function(**member)
+                results[index] = with_one_blas_thread(batch, functools.partial(function, **member))
                 advance_member("", 1.0)
                 shown = 0.0
         finally:

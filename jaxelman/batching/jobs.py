@@ -22,10 +22,11 @@ from ..core.contexts import evaluates_at_once, standard_modes
 from ..core.internals import is_reentrant
 from ..core.progress import progress as progress_bar
 from .batches import Batch
+from .blas import with_one_blas_thread
 from .on_demand import update_on_demand
 from .programs import bounded_jit, program, signature
 from .shards import on_own_devices
-from .target import on_cpu
+from .target import memory_bytes, on_cpu
 from .threads import free_cores, in_threads, stop_if_cancelled
 from .tiles import select
 
@@ -35,6 +36,8 @@ SLICE_FLOPS = 2**31
 _MIN_THREADED_FLOPS = 2**21
 # A chunk is small enough for the allocator to reuse its memory, with no fresh pages.
 _CHUNK_BYTES = 4 * 2**20
+# An accelerator may work on a few chunks at once, and needs room for tiles too.
+_CHUNKS_IN_MEMORY = 8
 FINISHED = 0
 
 
@@ -45,6 +48,7 @@ class Cost(NamedTuple):
     flops: float  # of all its work, if it is a typical one
     first_flops: float | None = None  # of `begin`, if the stages do most of the work
     vectorises: bool = True  # if not, members gain nothing from sharing a chunk
+    scratch: int = 0  # the bytes that it holds while a whole chunk is worked on at once
 
 
 class Work(NamedTuple):
@@ -104,14 +108,21 @@ def _run(job: AbstractJob, progress: bool | None, batch: Batch) -> PyTree:
         return _run_traced(job, batch)
     count = batch.size
     with progress_bar(job.name, count, progress) as advance:
-        chunk = _chunk_size(job.cost(batch), count) if count > 1 and on_cpu() else count
+        chunk = _chunk_size(job.cost(batch), count) if count > 1 else count
         if chunk < count:
-            return _run_in_chunks(job, batch, chunk, advance)
-        return _run_slices(job, batch, advance)[0]
+            return with_one_blas_thread(batch, lambda: _run_in_chunks(job, batch, chunk, advance))
+        return with_one_blas_thread(batch, lambda: _run_slices(job, batch, advance)[0])
+
+
+def most_in_memory(cost: Cost) -> int:
+    """How many members a chunk may have on an accelerator."""
+    return max(memory_bytes() // _CHUNKS_IN_MEMORY // max(cost.bytes + cost.scratch, 1), 1)
 
 
 def _chunk_size(cost: Cost, count: int) -> int:
     """Equal chunks, and as many for each core."""
+    if not on_cpu():  # chunks pass through the host, so they are a last resort
+        return math.ceil(count / math.ceil(count / most_in_memory(cost))) if cost.scratch else count
     if not cost.vectorises:
         return 1
     first_flops = cost.flops if cost.first_flops is None else cost.first_flops
@@ -183,7 +194,9 @@ def _run_in_chunks(
                 solve(start + index, 1)
 
     sample = select(host, slice(0, chunk))
-    together = _is_reentrant(job, signature(sample), tuple(a.dtype for a in sample.arrays))
+    together = on_cpu() and _is_reentrant(
+        job, signature(sample), tuple(a.dtype for a in sample.arrays)
+    )
     for _ in in_threads(solve, range(0, count, chunk), together):
         advance(chunk)
     shaped = [whole.reshape(shape + whole.shape[1:]) for whole in wholes]

@@ -1,15 +1,13 @@
 """Decide how a batch of discrete networks is run: how wide a tile is, and how long a slice."""
 
-import math
 from typing import NamedTuple
 
 from .batches import Batch
 from .jobs import SLICE_FLOPS, Cost
 from .target import launch_flops, on_cpu, speedup
 from .tiles import lane_count, own_bytes
+from .workload import step_flops
 
-# An activation costs about as much as this many multiplications and additions.
-_FLOPS_PER_ENTRY = 30
 # However small a step is, XLA takes as long to start its operations as to do this many.
 _STEP_OVERHEAD_FLOPS = 1000
 # In a smaller network, shooting is cheap and a tile's written-out products are the faster.
@@ -50,7 +48,7 @@ def plan_tiles(batch: Batch, size: int, period: int, matrices: int = 0) -> TileP
     # The innermost loop reads the weights, or a few matrices and their products, and some states.
     hot = max(weights, 8 * matrices * size * size * itemsize) + 4 * size * itemsize
     total = own_bytes(batch) + size * (4 * (period + size) + matrices * period * size) * itemsize
-    return TilePlan(lane_count(batch.size, hot, total), step_flops(batch, size))
+    return TilePlan(lane_count(batch.size, hot, total), step_flops(batch))
 
 
 def is_minibatch(batch: Batch, size: int) -> bool:
@@ -66,7 +64,7 @@ def block_rows(batch: Batch, size: int, period: int) -> int:
     If it is all of them, the steps' slopes are kept. Otherwise each lap computes them again.
     """
     rows, itemsize = batch.size * period, batch.unpack()["inputs"].dtype.itemsize
-    gates = max(step_flops(batch, size) // (2 * size * size), 1)
+    gates = max(step_flops(batch) // (2 * size * size), 1)
     is_small = _ARRAYS_PER_GATE * gates * rows * size * itemsize <= _REUSED_BYTES
     # The shorter the period the more laps there are, and the larger the network the dearer each.
     if is_small or period <= 16 + size // 4 or not on_cpu():
@@ -79,14 +77,6 @@ def cost_of_steps(
     batch: Batch, size: int, kept: int, steps: float, first_steps: float | None = None
 ) -> Cost:
     """The cost of a member that takes `steps` steps of its network, and keeps `kept` states."""
-    flops = step_flops(batch, size)
+    flops = step_flops(batch)
     first_flops = None if first_steps is None else first_steps * flops
     return Cost(own_bytes(batch) + 8 * size * kept, steps * flops, first_flops)
-
-
-def step_flops(batch: Batch, size: int) -> int:
-    """A multiplication and an addition for each weight, and an activation for each state."""
-    network = Batch.of(network=(batch.unpack()["network"], None))
-    pairs = zip(network.arrays, network.shapes, strict=True)
-    weights = sum(math.prod(array.shape[len(axes) :]) for array, axes in pairs)
-    return 2 * weights + _FLOPS_PER_ENTRY * size

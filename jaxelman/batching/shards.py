@@ -5,11 +5,12 @@ loop waits for another device. The solvers then see plain arrays, whatever the c
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, PyTree
 
 from ..core.contexts import standard_modes
@@ -25,15 +26,20 @@ Solve = Callable[..., PyTree]
 def on_own_devices(solve: Solve, *arguments: Hashable | Batch) -> PyTree:
     """`solve(*options, batch)`, planned for the batch's devices and sharded as the batch is."""
     options, batch = arguments[:-1], cast(Batch, arguments[-1])
-    mesh = _mesh_of(batch.arrays)
+    shardings = {*map(_sharding, batch.arrays)} - {None}
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        meshes = (each.mesh for each in shardings if isinstance(each, NamedSharding))
+        mesh = next((each.abstract_mesh for each in meshes if not each.empty), mesh)
     if mesh.manual_axes:
         varying = frozenset().union(*map(varying_axes, batch.arrays))
         return _within_shard(solve, options, varying, batch) if varying else solve(*options, batch)
     if not (mesh.empty or maps_over_shards()):
         return _across_mesh(solve, options, mesh, _batch_spec(batch, mesh), batch)
-    for array in batch.arrays:
-        if _is_elsewhere(array):
-            with jax.default_device(array.device):
+    for sharding in shardings:
+        device = None if isinstance(sharding, NamedSharding) else next(iter(sharding.device_set))
+        if device is not None and device.platform != platform() and _is_put_on(batch, sharding):
+            with jax.default_device(device):
                 return solve(*options, batch)
     return solve(*options, batch)
 
@@ -55,28 +61,17 @@ def with_own_types(program: Callable[..., list[Array]], types: list) -> Callable
     return call
 
 
-def _mesh_of(arrays: Iterable[Any]) -> AbstractMesh:
-    """That of the context, or else of the first array that has one. It may be empty."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        for sharding in map(_sharding, arrays):
-            if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
-                return sharding.mesh.abstract_mesh
-    return mesh
-
-
-def _sharding(array: Any) -> jax.sharding.Sharding | None:
+def _sharding(array: Any) -> Sharding | None:
     return (
         jax.typeof(array).sharding
-        if isinstance(array, jax.core.Tracer)
+        if isinstance(array, Tracer)
         else getattr(array, "sharding", None)
     )
 
 
-def _is_elsewhere(array: Any) -> bool:
-    """Whether the user has put it on another kind of device than the default one."""
-    is_placed = not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False)
-    return is_placed and getattr(array.device, "platform", platform()) != platform()
+def _is_put_on(batch: Batch, sharding: Sharding) -> bool:
+    """Whether the user chose this device for some array. Otherwise JAX moves the array."""
+    return any(_sharding(array) == sharding and array.committed for array in batch.arrays)
 
 
 def _batch_spec(batch: Batch, mesh: AbstractMesh) -> PartitionSpec:

@@ -1,20 +1,21 @@
 """Choose, from sizes, how a batch of networks runs over its inputs."""
 
-import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ..core.progress import progress
 from .batches import Batch
 from .jobs import SLICE_FLOPS
-from .target import on_cpu
+from .programs import signature
+from .target import cached_by_plan, launch_flops, on_cpu, speedup
 from .threads import stop_if_cancelled
 from .tiles import tile_of
+from .workload import step_flops
 
 # With this many state entries in a batch, each step is a large product already. Computing the
 # feedforward parts for all time at once would only push them out of the cache.
@@ -30,23 +31,16 @@ _SLICES_IN_ONE_PIECE = 4
 Unroll = Callable[..., tuple[PyTree, PyTree]]
 
 
-@functools.lru_cache(maxsize=256)
-def piece_length(
-    shapes: tuple[tuple[int, ...], ...], ranks: tuple[int, ...], code_flops: float = 0
-) -> int:
-    """How many steps of a batch's run may pass before Python has a turn, to hear Ctrl-C.
+def piece_length(batch: Batch) -> int:
+    """How many steps of a batch's run may pass before Python has a turn, to hear Ctrl-C."""
+    return _piece_length(*signature(batch), tuple(array.dtype for array in batch.arrays))
 
-    Args:
-        shapes: Those of the batch's arrays, of which the inputs come first.
-        ranks: Their ranks for one member.
-        code_flops: The operations of a step, if the user wrote it.
-    """
-    batch_axes = (shape[: len(shape) - rank] for shape, rank in zip(shapes, ranks, strict=True))
-    members = max(math.prod(np.broadcast_shapes(*batch_axes)), 1)
-    arrays = zip(shapes[1:], ranks[1:], strict=True)
-    weights = sum(math.prod(shape[len(shape) - rank :]) for shape, rank in arrays)
-    flops = members * (_STEP_OVERHEAD + max(2 * weights, code_flops))
-    return max(int(_SLICES_IN_ONE_PIECE * SLICE_FLOPS / flops), 1)
+
+@cached_by_plan(256)
+def _piece_length(structure: Any, shapes: tuple, dtypes: tuple) -> int:
+    batch = structure.unflatten(map(jax.ShapeDtypeStruct, shapes, dtypes))
+    flops = max(max(batch.size, 1) * (_STEP_OVERHEAD + step_flops(batch)), launch_flops(1))
+    return max(int(_SLICES_IN_ONE_PIECE * speedup() * SLICE_FLOPS / flops), 1)
 
 
 def unroll_in_pieces(

@@ -132,11 +132,11 @@ class AbstractNetwork(AbstractModel):
             state = type(self).as_state(self, "state", state, dtype)
         if not runs_user_code(self):
             return _unroll(self, inputs, state)
-        from .traced import code_flops, trace_network  # which builds on this class
+        from .traced import trace_network  # which builds on this class
 
         traced = trace_network(self, inputs, own_unroll=True)
         in_pieces = type(self).unroll is AbstractNetwork.unroll  # another is traced for one length
-        return _unroll(traced, inputs, state, in_pieces, code_flops(traced))
+        return _unroll(traced, inputs, state, in_pieces)
 
     def states(self, inputs: Any, state: PyTree | None = None) -> PyTree:
         """The states of a run over `inputs`, from `state` or from rest.
@@ -281,16 +281,11 @@ def unroll_by_parts(
 
 
 def _unroll(
-    network: AbstractNetwork,
-    inputs: Array,
-    state: Array | None,
-    in_pieces: bool = True,
-    code_flops: float = 0,
+    network: AbstractNetwork, inputs: Array, state: Array | None, in_pieces: bool = True
 ) -> tuple[PyTree, PyTree]:
     """Run a batch. If it may be run `in_pieces`, a long eager run is."""
     batch = Batch.of(inputs=(inputs, 2), network=(network, None), state=(state, 1))
-    length = piece_length(signature(batch)[1], batch.ranks, code_flops)
-    if in_pieces and not is_transformed() and inputs.shape[-2] > length:
+    if in_pieces and not is_transformed() and inputs.shape[-2] > (length := piece_length(batch)):
 
         def go_on(piece: Array, last: PyTree | None) -> tuple[PyTree, PyTree]:
             start = state if last is None else _flatten_states(last, len(batch.shape))

@@ -17,7 +17,6 @@ from jaxtyping import Array, Float, PyTree
 
 from ..batching.closures import Closure
 from ..batching.tiles import in_each_lane
-from ..batching.workload import workload
 from ..core.contexts import standard_modes
 from ..core.fields import Declaration, Ranked, construct, declarations, member_field, replace
 from .activations import NAMED, Activation, Activations
@@ -255,13 +254,6 @@ class StateRecorder(AbstractNetwork):
 
     def step(self, state: PyTree, u: Float[Array, " r"]) -> tuple[PyTree, PyTree]:
         return self.network.step(state, u)[0], state
-
-
-def code_flops(network: AbstractNetwork) -> float:
-    """The operations in one step that the user wrote, whose loops its arrays give no hint of."""
-    if not isinstance(network, TracedStep):
-        return 0
-    return workload(network.programs["step"].program.jaxpr).flops
 
 
 def with_arrays(network: Network | PyTree, arrays: Arrays) -> Network:

@@ -9,6 +9,7 @@ from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
 
 import jaxelman as je
+from jaxelman.batching.batches import Batch
 from jaxelman.batching.programs import program
 from jaxelman.batching.unroll import piece_length
 from jaxelman.models import base
@@ -213,7 +214,10 @@ def test_a_long_run_goes_in_pieces_that_an_interrupt_can_end(monkeypatch):
     assert_allclose(outputs[0], expected, atol=1e-13)
     assert_allclose(state[0], end[:3], atol=1e-13)
     # A million steps of a thousand neurons come in pieces of a few seconds at most.
-    assert 100 < piece_length(((10**6, 1), (1000, 1000)), (2, 2)) < 10**4
+    large = je.Elman.from_weights(np.eye(1000), np.ones((1000, 1)))
+    assert (
+        100 < piece_length(Batch.of(network=(large, None), inputs=(np.ones((10**6, 1)), 2))) < 10**4
+    )
 
 
 def test_a_warm_call_compiles_nothing():

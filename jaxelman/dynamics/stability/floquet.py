@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Complex, Float, PyTree
 
 from ...batching.batches import Batch, take_members
+from ...batching.blas import with_one_blas_thread
 from ...batching.jobs import run
 from ...batching.programs import bounded_jit
 from ...batching.shards import on_own_devices
@@ -132,7 +133,8 @@ def leading_exponent(
         assert np.isclose(je.leading_exponent(neuron, [[1.0]], orbit), np.log(0.5))
         ```
     """
-    exponents = on_own_devices(_leading_exponent, _along(network, inputs, orbit))
+    batch = _along(network, inputs, orbit)
+    exponents = with_one_blas_thread(batch, lambda: on_own_devices(_leading_exponent, batch))
     return jnp.where(orbit.success, exponents, fill)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ...batching.batches import Batch
+from ...batching.blas import with_one_blas_thread
 from ...batching.host import rounding_of
 from ...batching.jobs import AbstractJob, Cost, Work, run
 from ...batching.programs import bounded_jit
@@ -29,6 +30,7 @@ from .weighted_norm import SEARCH_PRODUCTS, loop_around_slopes, search_weights
 
 # Gelfand's formula errs by about log(condition) / k, which is below 1e-9 at k = 2 ** 40.
 _SQUARINGS = 40
+_MATRICES = 64  # the estimate holds about 16 at a time, of twice the state's size
 
 # The centre and the radius of each neuron's range of slopes.
 SlopeRanges = Float[Array | np.ndarray, "2 neurons"]
@@ -60,7 +62,7 @@ def contraction(network: Provable, *, signed: bool = True) -> Float[Array, "*bat
     batch = Batch.of(network=(network, None), slopes=(slopes, 2))
     if batch.size > 1 and not is_transformed():
         return run(_ContractionJob(bool(signed)), batch)
-    return on_own_devices(_estimate, bool(signed), batch)
+    return with_one_blas_thread(batch, lambda: on_own_devices(_estimate, bool(signed), batch))
 
 
 def _with_stand_ins(network: Provable) -> tuple[LayeredNetwork, SlopeRanges]:
@@ -93,7 +95,9 @@ class _ContractionJob(AbstractJob):
     def cost(self, batch: Batch) -> Cost:
         size = len(batch.unpack()["network"].rest_state)
         products = _SQUARINGS + (8 * SEARCH_PRODUCTS if self.signed else 0)  # of twice the size
-        return Cost(bytes=8 * size**2, flops=2 * products * size**3)
+        return Cost(
+            bytes=8 * size**2, flops=2 * products * size**3, scratch=_MATRICES * 8 * size**2
+        )
 
     def begin(self, batch: Batch) -> Work:
         return Work(_estimate(self.signed, batch))

@@ -7,23 +7,23 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import FINISHED, SLICE_FLOPS, AbstractJob, Cost, Work
-from ...batching.plan import step_flops
 from ...batching.tiles import own_bytes
+from ...batching.workload import step_flops
+from ...core.checks import float_dtype
 from ...core.contexts import is_transformed
-from ...dynamics.arguments import state_size
 from ...models.base import AbstractNetwork
-from ...models.traced import code_flops
 from .descent import Descent
 
 
 def network_step_flops(network: AbstractNetwork) -> int:
     """The operations in one step of one network, which `trace_network` has traced."""
-    weights = step_flops(Batch.of(network=(network, None)), state_size(network))
-    return int(max(weights, code_flops(network)))
+    inputs = np.zeros((1, network.in_size or 1), float_dtype(network))
+    return step_flops(Batch.of(network=(network, None), inputs=(inputs, 2)))
 
 
 class PausedDescents(NamedTuple):

@@ -30,6 +30,8 @@ Types = dict[str, jax.ShapeDtypeStruct]
 
 # A chaotic run lasts about this many transients, counting its steps with a tangent twice.
 _TRANSIENTS_A_RUN = 1.5
+# The solver's notes on a run take about this many states, with their copies between slices.
+_STATES_A_RUN, _BYTES_A_PAIR = 64, 4
 _LEAST_PERIODS = 128  # of a transient
 # `follow_delayed` yields rows as they finish, so a chunk's cost only has to bound its size.
 _DELAYED_FLOPS = 2**22
@@ -104,7 +106,10 @@ class _DiscreteRows(AbstractRows):
         flops = runs * steps * self.survey.step.flops + self.survey.whole.flops
         pairs = runs**2  # of runs, to tell their attractors apart
         size = self._member_bytes() + runs * _bytes(self.recipe.state) + pairs
-        return Cost(size, flops)
+        # The members of a chunk are built, compared and measured all at once.
+        each_run = _STATES_A_RUN * _bytes(self.recipe.state) + self.survey.step.bytes
+        scratch = self.survey.whole.bytes + runs * each_run + _BYTES_A_PAIR * pairs
+        return Cost(size, flops, scratch=scratch)
 
     def compute(self, size: int, chunk: range) -> Iterator[tuple[Indices, Answers]]:
         members = self._padded(size, chunk)
@@ -127,7 +132,7 @@ class _DelayedRows(AbstractRows):
         return {"regime": regime, "end": self.recipe.state, "output_amplitude": self.recipe.state}
 
     def cost(self) -> Cost:
-        return Cost(self._member_bytes(), _DELAYED_FLOPS)
+        return Cost(self._member_bytes(), _DELAYED_FLOPS, scratch=self.survey.whole.bytes)
 
     def compute(self, size: int, chunk: range) -> Iterator[tuple[Indices, Answers]]:
         def build(arrays: MemberArrays) -> InitialValueProblem:
