@@ -74,7 +74,7 @@ class Closure(eqx.Module):
     def __call__(self, *arguments: PyTree) -> PyTree:
         jaxpr, count = self.program.jaxpr, len(self.captured)
 
-        def evaluate(*values: Array) -> list[Array]:
+        def evaluate(*values: Array | np.ndarray) -> list[Array]:
             return jaxpr_as_fun(ClosedJaxpr(jaxpr, values[:count]))(*values[count:])
 
         if jax.sharding.get_abstract_mesh().manual_axes:

@@ -18,6 +18,8 @@ _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
 _FILLS_AN_ACCELERATOR = 128  # a larger matrix is work enough for a GPU by itself
 _MAX_FUSED_REFLECTIONS = 3  # written out, so that an accelerator can fuse them with a step
+# OpenBLAS starts its threads for a right side with this many entries, or such a matrix.
+_THREADED_ENTRIES, _THREADED_LU = 1024, 10_000
 _MIN_SHARED = 12  # a shared matrix this wide is worth a library call
 _CLEARLY_BELOW_ONE = 0.9  # a norm that rounding cannot have brought down from 1
 _IN_ADJOINT = contextvars.ContextVar("in_adjoint", default=False)
@@ -230,7 +232,7 @@ def solve(
     """Gauss-Jordan elimination with no pivoting, for systems that are triangular or near I."""
     n, _, lanes = right.shape
     if matrix.shape[-1] == 1 or n > _MAX_ELIMINATED:
-        return each_matrix(jnp.linalg.solve, jnp.broadcast_to(matrix, (n, n, lanes)), right)
+        return each_matrix(_solve_by_library, jnp.broadcast_to(matrix, (n, n, lanes)), right)
     rows = jnp.arange(n)[:, None, None]
 
     def eliminate(k: Array, augmented: Array) -> Array:
@@ -239,6 +241,17 @@ def solve(
 
     augmented = jnp.concatenate([matrix, right], 1)
     return jax.lax.fori_loop(0, n, eliminate, augmented, unroll=n <= 4)[:, n:]
+
+
+def _solve_by_library(matrix: Float[Array, "n n"], right: Float[Array, "n p"]) -> Array:
+    """Within a caller's `jit` nothing limits OpenBLAS's threads, so give it too little to share."""
+    n, columns = len(matrix), (_THREADED_ENTRIES - 1) // len(matrix)
+    if right.size < _THREADED_ENTRIES or n * n >= _THREADED_LU or not on_cpu():
+        return jnp.linalg.solve(matrix, right)
+    factors, count = jax.scipy.linalg.lu_factor(matrix), right.shape[1]
+    groups = jnp.pad(right, ((0, 0), (0, -count % columns))).T.reshape(-1, columns, n)
+    solved = jax.lax.map(lambda group: jax.scipy.linalg.lu_solve(factors, group.T).T, groups)
+    return solved.reshape(-1, n)[:count].T
 
 
 def log_spectral_radius(

@@ -26,7 +26,7 @@ Solve = Callable[..., PyTree]
 def on_own_devices(solve: Solve, *arguments: Hashable | Batch) -> PyTree:
     """`solve(*options, batch)`, planned for the batch's devices and sharded as the batch is."""
     options, batch = arguments[:-1], cast(Batch, arguments[-1])
-    shardings = {*map(_sharding, batch.arrays)} - {None}
+    shardings = {each for each in map(_sharding, batch.arrays) if each is not None}
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         meshes = (each.mesh for each in shardings if isinstance(each, NamedSharding))
@@ -77,7 +77,8 @@ def _is_put_on(batch: Batch, sharding: Sharding) -> bool:
 def _batch_spec(batch: Batch, mesh: AbstractMesh) -> PartitionSpec:
     """For each batch axis, the mesh axes over which the first such array is sharded."""
     shape = batch.shape
-    spec, used = [None] * len(shape), set()
+    spec: list[tuple | None] = [None] * len(shape)
+    used = set()
     for array, own in zip(batch.arrays, batch.shapes, strict=True):
         given = getattr(_sharding(array), "spec", ())
         for axis, names in zip(range(len(shape) - len(own), len(shape)), given, strict=False):
