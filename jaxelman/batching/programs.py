@@ -15,12 +15,14 @@ from .target import cached_by_plan, platform
 
 # Far more than one study uses at a time, and about a gigabyte at most.
 _PROGRAMS_KEPT = 192
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     # Every core is busy already, so splitting a tile's operations among them only costs time.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+if jax.__version_info__ < (0, 11):  # its older code generator takes half the time, for equal code
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 def compiler_options() -> dict[str, Any] | None:

@@ -46,11 +46,12 @@ class Stage(enum.IntEnum):
     """What a run waits for. The lowest goes first, so that the runs keep in step."""
 
     finished = 0
-    transient = 1
-    tests = 2
-    measure = 3
-    newton = 4
-    measure_settled = 5  # as `measure`, for the many runs that settle at once
+    skip = 1
+    transient = 2
+    tests = 3
+    measure = 4
+    newton = 5
+    measure_settled = 6  # as `measure`, for the many runs that settle at once
 
 
 def first_true(

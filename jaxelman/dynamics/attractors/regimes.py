@@ -1,7 +1,7 @@
 """What a run does in the end: the regime, with its period, exponent and amplitudes.
 
 Most runs settle at once (`orbits/settle.py`). The others are watched in ever longer windows
-(`windows.py`). Whenever a run closes, or seems about to, its cycle is examined (`cycles.py`), and
+(`windows.py`), and skip ahead if they creep (`skipping.py`). Whenever a run closes, or seems about to, its cycle is examined (`cycles.py`), and
 is either accepted or sent back to be watched further.
 """
 
@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from ...batching.batches import Batch
 from ...batching.jobs import AbstractJob, Cost, Work, run
+from ...batching.linalg import peak
 from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
 from ...batching.tiles import update_in_tiles
 from ...core.checks import float_dtype
@@ -30,6 +31,7 @@ from ..system import Mask, PeriodicSystem, flat_step
 from ..tolerance import Tolerance
 from .attractor import Attractor, Stage
 from .cycles import Candidate, Examiner, Trial
+from .skipping import skip_ahead, skipping_steps
 from .windows import Watcher, Window, window_periods
 
 # In random networks of up to 32 neurons, over 99% of the runs that ever settle have done so by
@@ -81,7 +83,7 @@ class _RegimeJob(AbstractJob):
     @property
     def stages(self) -> tuple[Callable[[Batch, Work], Work], ...]:
         watch, examine = self._watch, self._examine
-        methods = {Stage.transient: watch, Stage.tests: watch}
+        methods = {Stage.skip: self._skip, Stage.transient: watch, Stage.tests: watch}
         return tuple(functools.partial(methods.get(each, examine), each) for each in Stage if each)
 
     def begin(self, batch: Batch) -> Work:
@@ -141,6 +143,23 @@ class _RegimeJob(AbstractJob):
             turn, batch, record, plan.lanes, waiting, most_periods // periods
         )
         return Work(attractor, stages, (window, trial))
+
+    def _skip(self, stage: Stage, batch: Batch, work: Work) -> Work:
+        steps, (window, trial) = skipping_steps(self.size, self.period), work.notes
+        if steps is None:
+            return work  # no member waits for this stage
+        plan = plan_tiles(batch, self.size, self.period, matrices=3).narrowed(_FEWEST_LANES)
+
+        def turn(record: tuple, network: AbstractNetwork, inputs: Array, **_: Array) -> tuple:
+            state, emphasis, stages = record
+            state = skip_ahead(PeriodicSystem.of(network, inputs), state, peak(state) / emphasis)
+            return (state, emphasis, jnp.full_like(stages, Stage.transient)), False
+
+        record, waiting = (window.state, window.emphasis, work.stage), work.waits_for(stage)
+        state, _, stages = update_in_tiles(
+            turn, batch, record, plan.lanes, waiting, plan.per_slice(steps)
+        )
+        return Work(work.answer, stages, (window._replace(state=state), trial))
 
     def _examine(self, stage: Stage, batch: Batch, work: Work) -> Work:
         """Measure or correct the candidates that wait for it, the shortest first."""

@@ -23,12 +23,16 @@ from ..stability.multipliers import generic_basis
 from ..system import PeriodicSystem
 from ..tolerance import Tolerance, as_units, entry_scales
 from .attractor import Attractor, Regime, Stage, first_true, first_verdict, nudged, wobble_limit
+from .skipping import skipping_steps
 
 # The windows' lengths, as doublings of the first.
 _DOUBLINGS = 0, 1, 2, 3, 4, 5, 3, 4, 5, 6, 7
 _FIRST_TEST, _LAST = 6, len(_DOUBLINGS) - 1
 # After this window a run is moved by a few roundings, in case a symmetry holds it on a saddle.
 _SYMMETRY_BREAK, _ROUNDINGS = 2, 8
+
+# After this window a run skips ahead if it only moves away, by less than this share in a period.
+_SKIP, _CREEPING = 1, 0.01
 
 # The logarithm of a tangent's growth over a window of chaos. Leaving an unstable orbit gives less.
 _CHAOTIC_GROWTH = 10
@@ -172,12 +176,16 @@ class Watcher(NamedTuple):
         regime = first_verdict([(overflowed, Regime.diverged)])
         following = window._replace(index=window.index + 1, periods=jnp.zeros_like(window.periods))
         multiple, state, settles = window.return_periods, window.state, False
+        creeps = False
         if not self.has_tangent:
             # These wait: a run that nears an orbit from alternate sides, and so first closes at a
             # multiple of its period, and a long cycle, which may well be rounded chaos.
             wobbles = window.gap_before <= wobble_limit(self.tolerance, peak(window.first))
             following = following._replace(was_closed=closed)
             closed &= (~wobbles | window.was_closed) & (multiple <= _SHORT_CYCLE)
+            if skipping_steps(len(state), self.system.period) is not None:
+                is_slow = window.return_gap < _CREEPING * peak(window.first)
+                creeps = (window.index == _SKIP) & (multiple == 1) & is_slow
         else:
             verdict = self._test(window, length)
             # Chaos and tori come back to within the tolerance too, by chance.
@@ -195,7 +203,7 @@ class Watcher(NamedTuple):
             )
         is_known = regime != Regime.unresolved
         stage = first_true(
-            [(is_known | closed, Stage.measure), (settles, Stage.newton)], following.stage
+            [(is_known | closed, Stage.measure), (settles, Stage.newton), (creeps, Stage.skip)], following.stage
         )
         attractor = attractor._replace(
             regime=regime,

@@ -109,7 +109,8 @@ class MultiplierJob(AbstractJob):
 
 def is_stable(logs: Complex[Array | np.ndarray, "*batch n"], period: int) -> Bool[Array, "*batch"]:
     """Whether the first of these log multipliers is negative by more than its rounding."""
-    return jnp.real(logs[..., 0]) < -8 * (period + logs.shape[-1]) * jnp.finfo(logs.dtype).eps
+    roundings = 8 * (period + logs.shape[-1] ** 0.5)  # those of n entries add up as a random walk
+    return jnp.real(logs[..., 0]) < -roundings * jnp.finfo(logs.dtype).eps
 
 
 def generic_basis(size: int, count: int, lanes: int, dtype: np.dtype) -> Matrix:

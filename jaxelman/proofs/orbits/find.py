@@ -14,6 +14,7 @@ from ...dynamics.attractors.search import search_orbits
 from ...models.traced import trace_network
 
 # By default there are as many starts as make this much work, in steps times n³, within limits.
+# Solving a cycle's linear system counts as three more steps.
 _WORK, _FEWEST_STARTS, _MOST_STARTS = 2**28, 32, 1024
 # Runs are compared in pairs, and all drafts are held at once.
 _MAX_STARTS, _MAX_ENTRIES = 2**13, 2**28
@@ -74,7 +75,7 @@ def find_orbits(
 
 
 def _as_start_count(starts: int | None, steps: int, size: int) -> int:
-    default = min(max(_WORK // (steps * size**3), _FEWEST_STARTS), _MOST_STARTS)
+    default = min(max(_WORK // ((steps + 3) * size**3), _FEWEST_STARTS), _MOST_STARTS)
     count = default if starts is None else as_count("starts", starts)
     if count > _MAX_STARTS or count * steps * size > _MAX_ENTRIES:
         raise ValueError(
