@@ -115,7 +115,9 @@ def peak(array: Float[Array, "... #lanes"]) -> Float[Array, " #lanes"]:
     """The largest absolute entry in each lane, or NaN if the lane holds one."""
     sizes = abs(array).reshape(-1, array.shape[-1])
     if len(sizes) <= _MAX_UNROLLED:
-        return _pairwise(jnp.maximum, jnp.unstack(sizes))
+        largest = _pairwise(jnp.maximum, jnp.unstack(sizes))
+        # As in `_stored`. XLA would otherwise find it again for each entry that it meets.
+        return largest / jnp.where(largest < 0, 2, 1) if on_cpu() else largest
     # XLA's vectorised maximum passes over NaN, but a sum does not.
     return sizes.max(0) + 0 * sizes.sum(0)
 

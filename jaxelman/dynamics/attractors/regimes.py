@@ -1,8 +1,8 @@
 """What a run does in the end: the regime, with its period, exponent and amplitudes.
 
 Most runs settle at once (`orbits/settle.py`). The others are watched in ever longer windows
-(`windows.py`), and skip ahead if they creep (`skipping.py`). Whenever a run closes, or seems about to, its cycle is examined (`cycles.py`), and
-is either accepted or sent back to be watched further.
+(`windows.py`), and skip ahead if they creep (`skipping.py`). Whenever a run closes, or seems about
+to, its cycle is examined (`cycles.py`), and is either accepted or sent back to be watched further.
 """
 
 import dataclasses

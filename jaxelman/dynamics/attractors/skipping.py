@@ -20,7 +20,7 @@ from ..system import Mask, Matrix, PeriodicSystem, State
 
 # A trained GRU's runs take 20 skips on average, and a few take nearly this many.
 _MOST_SKIPS = 96
-# A skip's error may be this share of its length, within the limits, which are in the entries' units.
+# A skip's error may be this share of its length, within two limits in the entries' units.
 _ERROR, _LEAST_ERROR, _MOST_ERROR = 0.25, 2.5e-3, 0.04
 # A run has arrived once the longest skip moves it no further than this, in those units.
 _ARRIVAL = 0.01

@@ -203,7 +203,8 @@ class Watcher(NamedTuple):
             )
         is_known = regime != Regime.unresolved
         stage = first_true(
-            [(is_known | closed, Stage.measure), (settles, Stage.newton), (creeps, Stage.skip)], following.stage
+            [(is_known | closed, Stage.measure), (settles, Stage.newton), (creeps, Stage.skip)],
+            following.stage,
         )
         attractor = attractor._replace(
             regime=regime,

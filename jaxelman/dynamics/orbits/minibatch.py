@@ -1,13 +1,7 @@
 """Settle runs that share their weights, all together, so that each step is one matrix product.
 
 A ring holds each run's last period. So a run ends as soon as it meets its own track, in the middle
-of a period too. No Jacobian is formed.
-
-A slow run is sped up by over-relaxing its period map, `x <- x + β (P(x) - x)`, with the step length
-of Barzilai and Borwein (1988). We keep β at 1 or more. Then no multiplier outside the unit circle
-is damped, so the iteration cannot converge to an unstable orbit, as Anderson's or Newton's method
-can. A run jumps only once it is near its end, and starts again without jumps if it ends anywhere
-else.
+of a period too. Slow runs jump ahead (`relaxation.py`). No Jacobian is formed.
 """
 
 import math
@@ -19,18 +13,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..tolerance import Tolerance, entry_scales
+from .relaxation import LAP_STEPS, Jumps, Relaxation
 
 States = Float[Array, "members n"]
 Sizes = Float[Array, " members"]
 Flags = Bool[Array, " members"]
 
-# A jump or a comparison with the track costs several steps, so there is one in this many at most.
-_STRIDE = 8
-# A jump is at most this share of the state's size, and all jumps together at most the second.
-_JUMP, _ALL_JUMPS = 0.05, 0.2
-# A jump breaks the track for a whole lap. So a shorter one than this, in laps, does not pay, nor
-# does one by a run that would end within the second share of its next lap.
-_LEAST_JUMP, _SOON = 1.01, 0.75
+# A jump breaks the track for a whole lap, so it is no gain within this many laps of the end.
+_SOON = 0.75
 _ROUNDINGS = 8  # a gap of so few cannot shrink further
 # A verdict stands if no entry turns out to need more than this times the emphasis that it had.
 _EMPHASIS_SLACK = 16
@@ -49,19 +39,6 @@ class Settled(NamedTuple):
     periods: Int[Array, ""]
 
 
-class _Jumps(NamedTuple):
-    """What the over-relaxation remembers. A lap is one period, or a few short ones."""
-
-    start: States  # of the present lap
-    last_start: States
-    last_move: States  # what the lap before did to `last_start`
-    slowness: Sizes  # the most by which the distance to the orbit was seen to exceed a lap's move
-    takeoff: States  # where the plain run was left
-    has_jumped: Flags
-    just_jumped: Flags
-    may_jump: Flags
-
-
 class _Runs(NamedTuple):
     steps: Int[Array, ""]
     most_steps: Int[Array, ""]
@@ -72,14 +49,14 @@ class _Runs(NamedTuple):
     stalls: Int[Array, " members"]  # the laps within the tolerance in which the gap did not shrink
     ready: Flags
     was_refused: Flags  # it was ready once, but did not pass the check
-    jumps: _Jumps
+    jumps: Jumps
 
 
 class Minibatch(NamedTuple):
     """Runs under `step(states, k) -> (states, outputs)`, where k is the step within the period.
 
     Attributes:
-        is_linear: Then there is only one orbit, so a jump may be of any length.
+        is_linear: See `Relaxation`.
         backwards: The runs go through the period from its last step to its first.
     """
 
@@ -92,11 +69,11 @@ class Minibatch(NamedTuple):
     @property
     def lap(self) -> int:
         """In steps."""
-        return self.period * math.ceil(_STRIDE / self.period)
+        return self.period * math.ceil(LAP_STEPS / self.period)
 
     @property
     def looks_within_laps(self) -> bool:
-        return self.period >= 2 * _STRIDE
+        return self.period >= 2 * LAP_STEPS
 
     def settle(self, start: States, most_periods: int, leaves_stragglers: bool = False) -> Settled:
         def run_lap(runs: _Runs) -> _Runs:
@@ -121,7 +98,6 @@ class Minibatch(NamedTuple):
             return jnp.full((members, self.period, *rest), int(self.is_linear), like.dtype)
 
         zeros, no = jnp.zeros_like(start[:, 0]), jnp.zeros(len(start), bool)
-        unknown = jnp.full_like(start, jnp.nan)
         outputs = jax.eval_shape(lambda: self.step(start, jnp.int32(0))[1])
         runs = _Runs(
             steps=jnp.int32(0),
@@ -133,15 +109,13 @@ class Minibatch(NamedTuple):
             stalls=no.astype(jnp.int32),
             ready=no,
             was_refused=no,
-            jumps=_Jumps(start, unknown, unknown, zeros + 1, start, no, no, ~no),
+            jumps=Jumps.before(start, (len(start), 1)),
         )
         runs, found = jax.lax.while_loop(
             lambda carry: _unfinished(carry[0]), settle_and_verify, (runs, no)
         )
         states, outputs = runs.ring
-        resume_from = jnp.where(
-            runs.jumps.has_jumped[:, None], runs.jumps.takeoff, runs.jumps.start
-        )
+        resume_from = jnp.where(runs.jumps.has_jumped, runs.jumps.takeoff, runs.jumps.start)
         residual = _peak(runs.state - self._track(runs))
         return Settled(states, outputs, residual, found, resume_from, runs.steps // self.period)
 
@@ -175,7 +149,7 @@ class Minibatch(NamedTuple):
         if not self.looks_within_laps:
             return self._end_lap(self._advance(runs, lap_end))
         # In the first lap there is no track to meet yet, and just after a jump the track is broken.
-        stride = jnp.where((runs.steps == 0) | runs.jumps.just_jumped.any(), self.lap, _STRIDE)
+        stride = jnp.where((runs.steps == 0) | runs.jumps.just_jumped.any(), self.lap, LAP_STEPS)
 
         def look(runs: _Runs) -> _Runs:
             runs = self._advance(runs, jnp.minimum(runs.steps + stride, lap_end))
@@ -193,7 +167,7 @@ class Minibatch(NamedTuple):
     def _is_near(self, runs: _Runs, gap: Sizes) -> Flags:
         """Whether the geometric series of the gaps to come is within the tolerance."""
         size = _peak(runs.state)
-        share = jnp.minimum(1 / runs.jumps.slowness, 1 - gap / runs.last_gap)
+        share = jnp.minimum(1 / runs.jumps.slowness[:, 0], 1 - gap / runs.last_gap)
         allowed = self.tolerance.at(size)
         rounding = jnp.minimum(_ROUNDINGS * jnp.finfo(size.dtype).eps * size, allowed)
         return (gap <= share * allowed) | (gap <= rounding)
@@ -205,51 +179,16 @@ class Minibatch(NamedTuple):
         stalls = runs.stalls + (is_within & (gap >= runs.last_gap))
         escaped = ~jnp.isfinite(move.sum(1))
         ready = runs.ready | self._is_near(runs, gap) | (stalls > 1) | escaped
-        state, jumps, went_back = self._jump(runs, move, gap, size, ~ready)
-        ready &= ~went_back
-        return runs._replace(state=state, last_gap=gap, stalls=stalls, ready=ready, jumps=jumps)
-
-    def _jump(
-        self, runs: _Runs, move: States, gap: Sizes, size: Sizes, wanted: Flags
-    ) -> tuple[States, _Jumps, Flags]:
-        """The states for the next lap, and which of them went back to their takeoff."""
-        jumps = runs.jumps
-        # A secant of `x - P(x)`. Dividing by the gap keeps its squares from underflowing.
-        weights = runs.emphasis / gap[:, None]
-        run, rise = (jumps.start - jumps.last_start) * weights, (jumps.last_move - move) * weights
-        steepness = (rise * rise).sum(1)
-        laps = (run * rise).sum(1) / steepness
-        wanted &= jnp.isfinite(laps)
-        # Within the tolerance a secant may be mere rounding, so it cannot lengthen the jumps.
-        laps = jnp.where(gap <= self.tolerance.at(size), jnp.minimum(laps, jumps.slowness), laps)
-        slowness = jnp.where(wanted, jnp.maximum(jumps.slowness, laps), jumps.slowness)
-
-        jumping = wanted & jumps.may_jump & (laps > _LEAST_JUMP)
+        relaxation = Relaxation(self.tolerance, self.is_linear, _peak_column, _dot_column)
+        laps = relaxation.laps(runs.jumps, runs.state, runs.emphasis)
+        wanted = ~ready
         if self.looks_within_laps:
-            jumping &= ~self._is_near(runs, gap * (1 - 1 / laps) ** _SOON)
-        strayed = jnp.zeros_like(jumping)
-        if not self.is_linear:
-            # An entry that is only small by chance must not hold the jumps back.
-            emphasis = jnp.maximum(runs.emphasis / _EMPHASIS_SLACK, 1)
-            longest = _JUMP * size / _peak(move * emphasis)
-            jumping &= jumps.has_jumped | (laps <= longest)
-            laps = jnp.clip(laps, 1, jnp.maximum(longest, 1))
-            way = _peak((runs.state - jumps.takeoff) * emphasis)
-            strayed = jumps.has_jumped & ~(way <= _ALL_JUMPS * _peak(jumps.takeoff))
-            jumping &= ~strayed
-        state = jnp.where(jumping[:, None], jumps.start + laps[:, None] * move, runs.state)
-        state = jnp.where(strayed[:, None], jumps.takeoff, state)
-        jumps = _Jumps(
-            start=state,
-            last_start=jumps.start,
-            last_move=move,
-            slowness=slowness,
-            takeoff=jnp.where(jumps.has_jumped[:, None], jumps.takeoff, runs.state),
-            has_jumped=(jumps.has_jumped | jumping) & ~strayed,
-            just_jumped=jumping | strayed,
-            may_jump=jumps.may_jump & ~strayed,
+            wanted &= ~self._is_near(runs, gap * (1 - 1 / laps[:, 0]) ** _SOON)
+        jumps, went_back = relaxation.jump(runs.jumps, runs.state, laps, wanted[:, None])
+        ready &= ~went_back[:, 0]
+        return runs._replace(
+            state=jumps.start, last_gap=gap, stalls=stalls, ready=ready, jumps=jumps
         )
-        return state, jumps, strayed
 
     def _verify(self, runs: _Runs) -> tuple[_Runs, Flags]:
         """Judge each entry on its own scale. A run that was judged too leniently goes on."""
@@ -285,3 +224,11 @@ def _unfinished(runs: _Runs) -> Bool[Array, ""]:
 
 def _peak(states: States) -> Sizes:
     return abs(states).max(1)
+
+
+def _peak_column(states: States) -> Float[Array, "members 1"]:
+    return _peak(states)[:, None]
+
+
+def _dot_column(states: States, others: States) -> Float[Array, "members 1"]:
+    return (states * others).sum(1, keepdims=True)

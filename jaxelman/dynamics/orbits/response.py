@@ -150,7 +150,8 @@ class ResponseJob(AbstractJob):
         plan = plan_tiles(batch, self.size, self.period)
         # Shooting solves a stable linear system at once, so there is no point in a long run.
         total = 3 * shooting_cost(self.size, self.period)
-        settle = functools.partial(self._settle, Schedule.of(plan, self.size, self.period, total))
+        schedule = Schedule.of(plan, self.size, self.period, total)._replace(is_linear=True)
+        settle = functools.partial(self._settle, schedule)
         runs, responses = batch.map(unstarted)
         runs, responses = update_in_tiles(settle, batch, (runs, responses), plan.lanes, ~runs.found)
         return Work(responses, jnp.where(runs.found, FINISHED, _WHOLE_CYCLES).astype(jnp.int8))

@@ -1,13 +1,15 @@
 """Follow a run to the orbit that it reaches: fixed-point iteration, then shooting.
 
-The period map P is iterated, `x <- P(x)`. If that is slow, the chord method of Newton shooting,
-`x <- x + (I - M)⁻¹ (P(x) - x)` with one monodromy matrix M, jumps to the end. Newton's method may
-land on any orbit, so we keep its answer only if its steps shrink quickly and M contracts. Then P is
-nearly linear between the run and the orbit, and the run is bound for that orbit and no other.
+The period map P is iterated, `x <- P(x)`. Larger networks jump ahead (`relaxation.py`). If that is
+slow, the chord method of Newton shooting, `x <- x + (I - M)⁻¹ (P(x) - x)` with one monodromy matrix
+M, goes to the end. Newton's method may land on any orbit, so we keep its answer only if its steps
+shrink quickly and M contracts. Then P is nearly linear between the run and the orbit, and the run
+is bound for that orbit and no other.
 
 A tile works in turns. Between them its finished members leave, and the others form new tiles.
 """
 
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -19,6 +21,7 @@ from ...batching.linalg import contracts, identity, matvec, peak, solve
 from ...batching.plan import PRODUCT_SPEEDUP, TilePlan
 from ..system import Cycle, Lanes, Mask, PeriodicSystem, State
 from ..tolerance import Tolerance, entry_scales
+from .relaxation import LAP_STEPS, Jumps, Relaxation
 
 # With fewer than this share of its lanes at work, a tile is worth breaking up.
 _STRAGGLERS = 1 / 8
@@ -31,6 +34,10 @@ _LONG_PERIOD = 48
 _STEPS_PER_CHECK = 12
 # Later turns last a multiple of this many periods, so a run of period 2, 3, 4 or 6 comes back.
 _COMMON_MULTIPLE = 12
+# With fewer states shooting is so cheap that jumps do not pay.
+_LEAST_JUMPING_SIZE = 9
+# A turn goes on for up to this many times its budget, while that is quicker than to shoot.
+_OVERTIME = 3
 # A margin for the error of an estimated rate of convergence.
 _RATE_MARGIN = 1.2
 # A verdict stands if no entry turns out to need more than this times the emphasis that it had.
@@ -61,6 +68,7 @@ class Schedule(NamedTuple):
     total: int
     turn: int  # the longest turn
     before_shooting: int | None  # None if shooting would take too long
+    is_linear: bool = False  # see `Relaxation`
 
     @classmethod
     def of(cls, plan: TilePlan, size: int, period: int, total: int) -> Self:
@@ -81,15 +89,15 @@ def take_turn(
     # Turns double in length, from what shooting costs. So neither method wastes much on the other.
     doubled = (spent + _COMMON_MULTIPLE - 1) // _COMMON_MULTIPLE * _COMMON_MULTIPLE
     least = max(shooting_cost(len(run.state), system.period), block_length(system.period))
-    budget = jnp.maximum(least, doubled)
-    budget = jnp.minimum(budget, min(schedule.turn, schedule.total))
-    turn = _Turn(system, tolerance, run.emphasis, budget)
+    longest = min(schedule.turn, schedule.total)
+    budget = jnp.minimum(jnp.maximum(least, doubled), longest)
+    overtime = jnp.minimum(_OVERTIME * budget, jnp.minimum(longest, schedule.total - spent))
+    turn = _Turn(system, tolerance, run.emphasis, budget, overtime, schedule.is_linear)
     may_shoot = (
         None if schedule.before_shooting is None else spent + budget >= schedule.before_shooting
     )
-    last = turn.take(
-        _Iterate(run.state, run.gap, jnp.zeros_like(run.found), jnp.int32(0)), may_shoot
-    )
+    start = _Iterate(run.state, run.gap, jnp.zeros_like(run.found), jnp.int32(0))
+    last = turn.take(start, may_shoot)
 
     state, gap, found, periods = last.end
     periods = run.periods + periods
@@ -106,6 +114,10 @@ class _Iterate(NamedTuple):
     gap: Lanes
     ready: Mask  # one more period should close the orbit
     periods: Int[Array, ""]  # in this turn
+
+
+# The last part says whether most runs will end sooner than they would by shooting.
+_Relaxing = tuple[_Iterate, Jumps, Array]
 
 
 class _LastPeriod(NamedTuple):
@@ -134,20 +146,23 @@ class _Turn(NamedTuple):
     tolerance: Tolerance
     emphasis: State
     budget: Int[Array, ""]
+    overtime: Int[Array, ""]
+    is_linear: bool
 
     def norm(self, change: State) -> Lanes:
         return peak(change * self.emphasis)
 
     def take(self, start: _Iterate, may_shoot: Bool[Array, ""] | None) -> _LastPeriod:
         def attempt(run: _Iterate, limit: Array) -> _LastPeriod:
-            run = self.iterate(run, limit)
+            is_small = len(run.state) < _LEAST_JUMPING_SIZE
+            run, slowness = (self.iterate(run, limit), 1.0) if is_small else self.relax(run, limit)
             if may_shoot is not None:
                 wanted = ~run.ready & jnp.isfinite(run.gap)
                 is_slow = may_shoot & (run.periods >= self.budget) & _many(wanted)
                 # A run that stands still shows no rate, so only M can tell whether it attracts.
                 worthwhile = is_slow | jnp.any(wanted & (run.gap == 0))
                 run = jax.lax.cond(worthwhile, self.shoot, lambda run, _: run, run, wanted)
-            return self.close(run)
+            return self.close(run, slowness)
 
         if self.system.period < _LONG_PERIOD:
             return attempt(start, self.budget)
@@ -158,7 +173,7 @@ class _Turn(NamedTuple):
         def unfinished(last: _LastPeriod) -> Array:
             return (last.end.periods < self.budget) & _many(~last.closed)
 
-        shapes = jax.eval_shape(self.close, start)
+        shapes = jax.eval_shape(self.close, start, 1.0)
         blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
         return jax.lax.while_loop(unfinished, early_attempt, blank._replace(end=start))
 
@@ -168,24 +183,58 @@ class _Turn(NamedTuple):
         stride = jnp.maximum(limit // _STEPS_PER_CHECK, max(block, _STEPS_PER_CHECK // steps))
         stride -= stride % block
 
-        def unfinished(run: _Iterate) -> Array:
-            return (run.periods < limit) & _many(~run.ready & (run.gap != 0))
-
-        def period(_: Array, pair: tuple[State, State]) -> tuple[State, State]:
-            return pair[1], self.system.advance(pair[1])
-
         def go_on(run: _Iterate) -> _Iterate:
             count = jnp.minimum(stride, limit - run.periods)
-            before, state = repeat(count, period, (run.state, run.state), steps)
-            gap = self.norm(state - before)
-            # A run may be at rounding when first seen. Then only the way it came shows the decay.
-            earlier = jnp.where(jnp.isnan(run.gap), self.norm(state - run.state), run.gap)
-            rate = 1 - (1 - gap / earlier) / count  # at least the mean rate per period
-            # The geometric series of the gaps after one more period is within the tolerance.
-            near = _RATE_MARGIN * gap * rate < self.tolerance.at(peak(state)) * (1 - rate)
-            return _Iterate(state, gap, run.ready | near, run.periods + count)
+            pair = repeat(count, self._next_pair, (run.state, run.state), steps)
+            return self._checked(run, *pair, count, slowness=None)
 
-        return jax.lax.while_loop(unfinished, go_on, run)
+        return jax.lax.while_loop(lambda run: (run.periods < limit) & _busy(run), go_on, run)
+
+    def relax(self, run: _Iterate, limit: Int[Array, ""]) -> tuple[_Iterate, Lanes]:
+        """`iterate` with jumps. Also return how far each orbit may be, in moves of one period."""
+        size, steps = len(run.state), self.system.period
+        lap = math.ceil(LAP_STEPS / steps)
+        relaxation = Relaxation(self.tolerance, self.is_linear, peak, _dot)
+        overtime = jnp.where(limit < self.budget, limit, jnp.maximum(self.overtime, limit))
+
+        def slowness(jumps: Jumps) -> Lanes:
+            return 1 + (jumps.slowness - 1) * lap
+
+        def unfinished(carry: _Relaxing) -> Array:
+            run, _, ends_soon = carry
+            return (run.periods < jnp.where(ends_soon, overtime, limit)) & _busy(run)
+
+        def go_on(carry: _Relaxing) -> _Relaxing:
+            old, jumps, _ = carry
+            pair = jax.lax.fori_loop(0, lap, self._next_pair, (old.state, old.state))
+            run = self._checked(old, *pair, lap, slowness(jumps))
+            laps = relaxation.laps(jumps, run.state, self.emphasis)
+            jumps, went_back = relaxation.jump(jumps, run.state, laps, ~run.ready)
+            run = run._replace(state=jumps.start, ready=run.ready & ~went_back)
+            later_gap = run.gap * (run.gap / old.gap) ** (shooting_cost(size, steps) / lap)
+            needs_shot = ~run.ready & ~(later_gap < self.tolerance.at(peak(run.state)))
+            return run, jumps, 2 * needs_shot.sum() < (~run.ready).sum()
+
+        start = run, Jumps.before(run.state, run.gap.shape), jnp.bool(False)
+        run, jumps, _ = jax.lax.while_loop(unfinished, go_on, start)
+        return run, slowness(jumps)
+
+    def _next_pair(self, _: Array, pair: tuple[State, State]) -> tuple[State, State]:
+        return pair[1], self.system.advance(pair[1])
+
+    def _checked(
+        self, run: _Iterate, before: State, state: State, count: Array | int, slowness: Lanes | None
+    ) -> _Iterate:
+        """The run `count` periods later, the last of which went from `before` to `state`."""
+        gap = self.norm(state - before)
+        # A run may be at rounding when first seen. Then only the way it came shows the decay.
+        earlier = jnp.where(jnp.isnan(run.gap), self.norm(state - run.state), run.gap)
+        rate = 1 - (1 - gap / earlier) / count  # at least the mean rate per period
+        if slowness is not None:  # jumps make the gaps shrink faster than the run would
+            rate = jnp.maximum(rate, 1 - 1 / slowness)
+        # The geometric series of the gaps after one more period is within the tolerance.
+        near = _RATE_MARGIN * gap * rate < self.tolerance.at(peak(state)) * (1 - rate)
+        return _Iterate(state, gap, run.ready | near, run.periods + count)
 
     def shoot(self, run: _Iterate, wanted: Mask) -> _Iterate:
         """Newton steps with one Jacobian, kept where they agree with where the run is going."""
@@ -225,7 +274,7 @@ class _Turn(NamedTuple):
         kept = shot.arrived & contracts(widened)
         return run._replace(state=jnp.where(kept, shot.state, run.state), ready=run.ready | kept)
 
-    def close(self, run: _Iterate) -> _LastPeriod:
+    def close(self, run: _Iterate, slowness: Lanes | float) -> _LastPeriod:
         """Record one period, and judge it by its true residual."""
         end, states, outputs = self.system.record(run.state)
         # Two states give the orbit's size cheaply, and never overstate it.
@@ -239,10 +288,18 @@ class _Turn(NamedTuple):
         gap = peak(change * emphasis)
         closed = (gap <= allowed) & jnp.isfinite(allowed)
         fair = peak(emphasis / self.emphasis) <= _EMPHASIS_SLACK
-        shrinks = gap < allowed * (1 - self.norm(change) / run.gap)
+        shrinks = gap < allowed * jnp.minimum(1 - self.norm(change) / run.gap, 1 / slowness)
         found = closed & (fair | (gap == 0)) & (run.ready | shrinks)
         end = _Iterate(end, gap, found, run.periods + 1)
         return _LastPeriod(end, states, outputs, emphasis, peak(change), fair, closed | ~fair)
+
+
+def _dot(state: State, other: State) -> Lanes:
+    return matvec(state[None], other)[0]
+
+
+def _busy(run: _Iterate) -> Bool[Array, ""]:
+    return _many(~run.ready & (run.gap != 0))
 
 
 def _many(mask: Mask) -> Bool[Array, ""]:
