@@ -106,3 +106,21 @@ def test_a_delay_line_adds_no_exponent(float32):
     found = follow(delay_line(20), [[1.0], [0.0]])
     assert found.regime == Regime.periodic
     assert_allclose(found.exponent, np.log(0.1), atol=1e-4)
+
+
+def test_creeping_runs_end_in_their_own_basins(float32):
+    # Two bistable units with time constants of 20,000 steps and more, and ten that follow them.
+    leak = np.array([3e-5, 5e-5, *[0.5] * 10], np.float32)
+    weights = np.zeros((12, 12), np.float32)
+    weights[:2, :2] = 2 * np.eye(2)
+    weights[2:, :2] = np.random.default_rng(0).normal(size=(10, 2))
+
+    def step(state, u):
+        return state + leak * (jnp.tanh(weights @ state + u) - state), state[:2]
+
+    network = je.from_step(step, np.zeros(12, np.float32))
+    starts = np.random.default_rng(1).uniform(-1, 1, (24, 12)).astype(np.float32)
+    ends = follow(network, [[0.0]], starts)
+    assert (ends.regime == Regime.periodic).all()
+    # The positive root of x = tanh(2 x). Rounding stops so slow a unit within a percent of it.
+    assert_allclose(ends.state[:, :2], 0.957504 * np.sign(starts[:, :2]), atol=0.01)

@@ -78,11 +78,12 @@ def test_a_failed_member_adds_nothing_to_the_gradient(float32, mapped):
     assert_close(found, jax.grad(loss_by_burn_in)(0.3 * A, 0.3, np.delete(inputs, 2, 0), 60), 1e-4)
 
 
-def test_slow_runs_reach_their_own_orbits_and_the_others_get_one(precision):
+@pytest.mark.parametrize("copies", [(), (300,)], ids=["shared", "own weights"])
+def test_slow_runs_reach_their_own_orbits_and_the_others_get_one(precision, copies):
     # Several attractors, and some runs that never settle.
     weights, alpha = 0.2 * (A + 0.7 * np.eye(N_STATES)), 0.9
     inputs = np.random.default_rng(2).normal(size=(300, 3, 2)).astype(precision)
-    network = je.Elman.from_weights(weights, B, alpha=alpha)
+    network = je.Elman.from_weights(weights * np.ones((*copies, 1, 1)), B, alpha=alpha)
     orbit = jax.jit(je.periodic_orbit)(network, inputs)
     early, late = (burn_in(weights, alpha, inputs, periods) for periods in (1000, 1001))
     settles = abs(late - early).max((1, 2)) < 1e-9
