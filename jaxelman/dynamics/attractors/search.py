@@ -1,6 +1,6 @@
 """Search one network for its orbits, from many starts at once.
 
-Runs from random starts give the attractors and their shares. Newton's method from random cycles
+Runs from the starts give the attractors and their shares. Newton's method from random cycles
 gives the unstable orbits, and `distinct.py` lists each once.
 """
 
@@ -30,7 +30,7 @@ from .distinct import Cycles, Merger, divisors, is_same
 from .found import Orbits
 from .merging import attractor_labels
 from .regimes import follow
-from .starts import default_radius, random_starts
+from .starts import Starts, default_radius, random_starts
 
 _KINDS_OF_DRAFT = 5
 # A draft beside a stable orbit gets this many periods to settle, before Newton's method.
@@ -54,13 +54,15 @@ def search_orbits(
     network: AbstractNetwork,
     inputs: Float[Array, "period r"],
     multiples: Sequence[int],
-    count: int,
+    given: Starts,
     key: PRNGKeyArray,
     radius: Float[Array, "..."] | None,
 ) -> Orbits:
-    """The orbits that `count` starts lead to. The network has been through `trace_network`."""
+    """The orbits that the `given` starts lead to. The network has been through `trace_network`."""
     start_key, draft_key = jax.random.split(key)
+    count = given if isinstance(given, int) else len(given)
     starts, radius = _starts(count, network, inputs, start_key, radius)
+    starts = starts if isinstance(given, int) else jnp.asarray(given)
     ends = follow(network, inputs, network.unflatten_state(starts))
     labels, regimes = np.asarray(attractor_labels(network, inputs, ends)), np.asarray(ends.regime)
 

@@ -1,19 +1,35 @@
-"""Random states from which to look for a network's attractors."""
+"""The states from which to look for a network's attractors."""
 
 import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from ...core.checks import as_count
 from ...models.base import AbstractNetwork
 from ..arguments import state_size
 from ..system import flat_step
+
+# Flat states, or how many to draw.
+Starts = Float[np.ndarray, "count n"] | int
 
 # A few short trial runs from well outside the range of tanh show how far the states reach.
 _PILOTS, _PILOT_STEPS, _PILOT_SCALE = 8, 64, 3.0
 # A trial run that still grows by this factor in its second half is escaping, and shows nothing.
 _RUNAWAY = 4
+
+
+def as_starts(network: AbstractNetwork, starts: PyTree, dtype: np.dtype) -> Starts | None:
+    """Convert an argument that is a count, states with any leading axes, or None."""
+    if starts is None:
+        return None
+    if jnp.isscalar(starts):
+        return as_count("starts", starts)
+    given = np.asarray(network.as_state("starts", starts, dtype)).reshape(-1, state_size(network))
+    as_count("the number of starts", len(given))
+    return given
 
 
 def random_starts(

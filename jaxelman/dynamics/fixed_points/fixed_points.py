@@ -1,7 +1,6 @@
 """`fixed_points`: its arguments, its starts, and the linearisation at what the search finds."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,12 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ...batching.host import IfBatched, for_each_member
 from ...batching.programs import bounded_jit
-from ...core.checks import Numbers, as_array, as_count, as_key, float_dtype
+from ...core.checks import Numbers, as_array, as_key, float_dtype
 from ...core.contexts import standard_modes
 from ...models.base import AbstractNetwork, flatten_state
 from ...models.traced import trace_network
 from ..arguments import NetworkLike, as_network, state_size
-from ..attractors.starts import random_starts
+from ..attractors.starts import Starts, as_starts, random_starts
 from ..system import flat_step
 from .found import FixedPoints
 from .search import Group, search
@@ -69,7 +68,7 @@ def fixed_points(
             f"fixed_points needs dense Jacobians, here of {size:,} x {size:,}, and takes at most "
             f"{_MAX_STATE:,} states; periodic_orbit finds a stable one of any size"
         )
-    given = _as_starts(network, starts, dtype)
+    given = _within_limits(as_starts(network, starts, dtype), size)
     key = jax.random.key(0) if key is None else as_key(key)
 
     def one(network: AbstractNetwork, u: np.ndarray) -> FixedPoints:
@@ -84,15 +83,10 @@ def fixed_points(
     return for_each_member("fixed_points", one, network=(trace_network(network, u), None), u=(u, 1))
 
 
-def _as_starts(network: AbstractNetwork, starts: Any, dtype: np.dtype) -> States | int:
-    size = state_size(network)
-    if starts is None:
+def _within_limits(given: Starts | None, size: int) -> Starts:
+    if given is None:
         return min(max(_WORK // size**3, _FEWEST_STARTS), _MOST_STARTS)
-    if jnp.isscalar(starts):
-        given = count = as_count("starts", starts)
-    else:
-        given = np.asarray(network.as_state("starts", starts, dtype)).reshape(-1, size)
-        count = as_count("the number of starts", len(given))
+    count = given if isinstance(given, int) else len(given)
     if count > _MAX_STARTS:
         raise ValueError(f"there are {count:,} starts, over the limit of {_MAX_STARTS:,}")
     return given

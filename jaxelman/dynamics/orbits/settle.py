@@ -206,8 +206,8 @@ class _Turn(NamedTuple):
 
         def go_on(carry: _Relaxing) -> _Relaxing:
             old, jumps, _ = carry
-            pair = jax.lax.fori_loop(0, lap, self._next_pair, (old.state, old.state))
-            run = self._checked(old, *pair, lap, slowness(jumps))
+            before, state = jax.lax.fori_loop(0, lap, self._next_pair, (old.state, old.state))
+            run = self._checked(old, before, state, lap, slowness(jumps))
             laps = relaxation.laps(jumps, run.state, self.emphasis)
             jumps, went_back = relaxation.jump(jumps, run.state, laps, ~run.ready)
             run = run._replace(state=jumps.start, ready=run.ready & ~went_back)

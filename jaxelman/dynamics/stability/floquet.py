@@ -6,6 +6,7 @@ can be differentiated, by first-order perturbation theory: `dμ = wᴴ dM v / (w
 """
 
 import functools
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
@@ -23,7 +24,7 @@ from ...core.contexts import standard_modes
 from ...core.results import fill_failures
 from ...models.base import AbstractNetwork
 from ...models.traced import trace_network
-from ..arguments import NetworkLike, as_network, require_dense_jacobian
+from ..arguments import NetworkLike, as_network, require_dense_jacobian, state_size
 from ..orbits.implicit import shielded
 from ..orbits.orbit import Orbit
 from ..system import flat_step
@@ -75,7 +76,7 @@ class Spectrum(eqx.Module):
 def floquet(
     network: NetworkLike,
     inputs: ArrayLike | list,
-    orbit: Orbit,
+    orbit: Orbit | Sequence[Orbit],
     *,
     fill: ArrayLike = np.nan,
 ) -> Spectrum:
@@ -87,7 +88,7 @@ def floquet(
     Args:
         network: The network that has the orbit.
         inputs: One period of the input. A subharmonic orbit spans several.
-        orbit: From `periodic_orbit` or `find_orbits`.
+        orbit: From `periodic_orbit`, or the list from `find_orbits`, which is taken as a batch.
         fill: What the members whose orbit failed hold. Use 0.0 in a loss.
 
     Returns:
@@ -101,6 +102,10 @@ def floquet(
         ```
     """
     require_dense_jacobian("floquet", as_network(network), "leading_exponent needs none")
+    if isinstance(orbit, Sequence):
+        empty = jnp.zeros((0, state_size(as_network(network))))
+        none = Spectrum(empty + 0j, empty, empty[:, 0] > 0)
+        return _for_list(functools.partial(floquet, network, inputs, fill=fill), orbit, none)
     logs = on_own_devices(_log_multipliers, _along(network, inputs, orbit))
     return _spectrum(logs, orbit.success, fill, orbit.period)
 
@@ -109,7 +114,7 @@ def floquet(
 def leading_exponent(
     network: NetworkLike,
     inputs: ArrayLike | list,
-    orbit: Orbit,
+    orbit: Orbit | Sequence[Orbit],
     *,
     fill: ArrayLike = np.nan,
 ) -> Float[Array, "*batch"]:
@@ -120,7 +125,7 @@ def leading_exponent(
     Args:
         network: The network that has the orbit.
         inputs: One period of the input.
-        orbit: From `periodic_orbit` or `find_orbits`.
+        orbit: From `periodic_orbit`, or the list from `find_orbits`, which is taken as a batch.
         fill: What the members whose orbit failed hold. Use 0.0 in a loss.
 
     Returns:
@@ -133,9 +138,20 @@ def leading_exponent(
         assert np.isclose(je.leading_exponent(neuron, [[1.0]], orbit), np.log(0.5))
         ```
     """
+    if isinstance(orbit, Sequence):
+        call = functools.partial(leading_exponent, network, inputs, fill=fill)
+        return _for_list(call, orbit, jnp.zeros(0))
     batch = _along(network, inputs, orbit)
     exponents = with_one_blas_thread(batch, lambda: on_own_devices(_leading_exponent, batch))
     return jnp.where(orbit.success, exponents, fill)
+
+
+def _for_list(call: Callable[[Orbit], PyTree], orbits: Sequence[Orbit], none: PyTree) -> PyTree:
+    """Stack the results for orbits whose periods may differ. An empty list gives `none`."""
+    if not all(isinstance(orbit, Orbit) for orbit in orbits):
+        raise TypeError(f"orbit is a {type(orbits).__name__} of other things than Orbits")
+    results = [call(orbit) for orbit in orbits]
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *results) if results else none
 
 
 def _along(network: NetworkLike, inputs: ArrayLike | list, orbit: Orbit) -> Batch:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from ...core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
 from ...core.contexts import standard_modes
 from ...dynamics.arguments import NetworkLike, as_network, require_dense_jacobian, state_size
 from ...dynamics.attractors.found import Orbits
 from ...dynamics.attractors.search import search_orbits
+from ...dynamics.attractors.starts import Starts, as_starts
 from ...models.traced import trace_network
 
 # By default there are as many starts as make this much work, in steps times n³, within limits.
@@ -27,7 +28,7 @@ def find_orbits(
     multiples: Sequence[int] | int = (1,),
     *,
     key: PRNGKeyArray | None = None,
-    starts: int | None = None,
+    starts: PyTree | int | None = None,
     radius: ArrayLike | list | None = None,
 ) -> Orbits:
     """Search for the stable, unstable and subharmonic orbits of one network.
@@ -40,9 +41,10 @@ def find_orbits(
         inputs: One period of the input, (N, r).
         multiples: Look for orbits that close after these numbers of periods, or after divisors.
         key: A JAX random key. The default is `jax.random.key(0)`.
-        starts: How many. The default is 1024, or fewer for a large network or a long period.
-        radius: Starts are uniform in the box `abs(state) <= radius`, for all entries of the flat
-            state or for each. The default is 1.5 times what a few trial runs reach, or at least 1.
+        starts: States with any leading axes, such as `network.states(inputs)` gives, or how many
+            to draw. The default is 1024, or fewer for a large network or a long period.
+        radius: Drawn starts are uniform in the box `abs(state) <= radius`, for all entries of the
+            flat state or for each. The default is 1.5 times what trial runs reach, or at least 1.
 
     Returns:
         The `Orbits`, which is a list that also says how stable each is.
@@ -65,21 +67,24 @@ def find_orbits(
     if not multiples:
         raise ValueError("multiples is empty, but at least one whole number was expected")
     size = state_size(network)
-    count = _as_start_count(starts, multiples[-1] * len(inputs), size)
+    starts = _within_limits(
+        as_starts(network, starts, inputs.dtype), multiples[-1] * len(inputs), size
+    )
     box = None
     if radius is not None:
         box = as_array("radius", radius, (size,) * np.ndim(radius), inputs.dtype)
         require("radius", box, lambda radius: radius > 0, "positive")
     key = jax.random.key(0) if key is None else as_key(key)
-    return search_orbits(network, inputs, multiples, count, key, box)
+    return search_orbits(network, inputs, multiples, starts, key, box)
 
 
-def _as_start_count(starts: int | None, steps: int, size: int) -> int:
-    default = min(max(_WORK // ((steps + 3) * size**3), _FEWEST_STARTS), _MOST_STARTS)
-    count = default if starts is None else as_count("starts", starts)
+def _within_limits(starts: Starts | None, steps: int, size: int) -> Starts:
+    if starts is None:
+        starts = min(max(_WORK // ((steps + 3) * size**3), _FEWEST_STARTS), _MOST_STARTS)
+    count = starts if isinstance(starts, int) else len(starts)
     if count > _MAX_STARTS or count * steps * size > _MAX_ENTRIES:
         raise ValueError(
             f"{count:,} starts with {steps:,} steps of {size} states are over the limits of "
             f"{_MAX_STARTS:,} starts and {_MAX_ENTRIES:,} numbers; lower starts or multiples"
         )
-    return count
+    return starts

@@ -79,3 +79,15 @@ def test_it_is_said_if_no_run_settles(precision):
     orbits = je.find_orbits(network, column(0.01), starts=32)
     assert orbits.elsewhere == {"quasiperiodic": 1} and "No run settles" in repr(orbits)
     assert "no run was seen to settle" in repr(je.periodic_orbit(network, column(0.01)))
+
+
+@pytest.mark.thorough
+def test_given_starts_set_the_shares_and_floquet_takes_the_list():
+    u = column(0.1, 0, -0.1)
+    orbits = je.find_orbits(neuron(2), u, starts=[[[0.7], [2.0]], [[1.5], [-1.0]]])
+    assert list(orbits.shares[:2]) == [0.25, 0.75]
+    slopes = [2 * (1 - np.square(orbit.states)) for orbit in orbits]
+    multipliers = np.prod(slopes, axis=1)
+    assert_allclose(je.floquet(neuron(2), u, orbits).multipliers, multipliers, rtol=1e-9)
+    assert_allclose(je.leading_exponent(neuron(2), u, orbits), np.log(multipliers[:, 0]) / 3)
+    assert je.floquet(neuron(2), u, orbits[:0]).exponents.shape == (0, 1)
