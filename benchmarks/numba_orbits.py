@@ -25,10 +25,11 @@ def compile_solver(n, r, alpha, tol=1e-11, newton_steps=30):
     def solve(A, B, u, warm):
         count, N = A.shape[0], u.shape[0]
         states, converged = np.empty((count, N, n)), np.zeros(count, np.bool_)
-        for block in nb.prange((count + 63) // 64):
+        size = max(1, min(64, count // 16))  # a small batch too is shared among the cores
+        for block in nb.prange((count + size - 1) // size):
             M, T, x = np.empty((n, n)), np.empty((n, n)), np.empty((N, n))
             c, start, gap = np.empty(n), np.empty(n), np.empty(n)
-            for b in range(block * 64, min(count, block * 64 + 64)):
+            for b in range(block * size, min(count, (block + 1) * size)):
                 a = A[b]
                 c[:] = 0.0
                 for it in range(warm + newton_steps):

@@ -27,9 +27,10 @@ def states_of(A, B, u, alpha=ALPHA):
 def fastest_numba(ensemble, alpha=ALPHA):
     """The Numba rival, with the number of plain periods before Newton that suits it best."""
     solve = compile_solver(ensemble.A.shape[1], INPUTS, alpha, RESIDUAL)
-    settings = {warm: partial(solve, *ensemble, warm) for warm in (0, 1, 2, 3, 5, 8, 30, 3000)}
-    times = best_times(settings, repeats=2, budget=0.2)
-    return settings[min(times, key=times.get)]
+    sample = ensemble.head(max(len(ensemble.A) // 4, 4))
+    settings = {warm: partial(solve, *sample, warm) for warm in (0, 1, 2, 3, 5, 8, 30, 100, 3000)}
+    times = best_times(settings, repeats=3, budget=0.1)
+    return partial(solve, *ensemble, min(times, key=times.get))
 
 
 def mild():
@@ -57,7 +58,7 @@ def mild():
         )
 
 
-def random(seed=0, rows=16):
+def random(seed=0, rows=12):
     """Sizes, alpha and the rate of forgetting are drawn, so no row can be tuned to."""
     print_header(
         f"Random rows, seed {seed}",
@@ -70,7 +71,7 @@ def random(seed=0, rows=16):
         # The eigenvalues of alpha + A fill a disc about alpha that reaches to `rate`.
         rate = 1 - np.exp(draws.uniform(np.log(0.01), np.log(0.5)))
         alpha = max(1 - (1 - rate) * draws.uniform(2, 4), 0)
-        count = int(np.clip(4e6 / (n * n * (period + 16)), 17, 20011))
+        count = int(np.clip(1.6e7 / (n * n * (period + 16)), 17, 20011))
         ensemble = Ensemble.draw(n, period, count, rate - alpha)
         arrays = ensemble.on_device()
         slope = jax.grad(lambda *given: (states_of(*given) ** 2).sum(), (0, 1))
@@ -81,7 +82,7 @@ def random(seed=0, rows=16):
             "jit": partial(jax.jit(states_of), *arrays, alpha),
             "gradient": partial(jax.jit(slope), *arrays, alpha),
         }
-        times = best_times(calls, repeats=5, budget=0.5)
+        times = best_times(calls, repeats=7, budget=0.4)
         over = [times[name] / times["eager"] for name in ("numba", "optimistix")]
         ratios.append((*over, times["gradient"] / times["jit"]))
         solved = ensemble.solved(calls["eager"]().states, alpha).mean()

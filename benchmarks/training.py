@@ -18,9 +18,9 @@ from .timing import best_times, print_header, print_row, seconds
 
 KINDS = "Elman", "layered", "GRU", "LSTM", "from_step"
 INPUTS, OUTPUTS = 4, 2
-# The least error asked of the rival, relative to the largest entry of the gradient.
+# The least error asked of the rival, relative to the gradient's largest entry: the default `rtol`.
 LEAST_ERROR = {"float32": 2e-6, "float64": 1e-12}
-MOST_WORK = 2**34  # states² × members × steps, so that a row takes seconds
+MOST_WORK = 2**33  # states² × members × steps, so that a row takes seconds
 
 
 def make(kind, n, rate, key):
@@ -118,7 +118,7 @@ def row(kind, n, members, period, rate, dtype, key):
     return ratio, compiling
 
 
-def main(seed=0, rows=20):
+def main(seed=0, rows=15):
     print_header(
         f"Loss and gradient, seed {seed}",
         *("network", "precision", "units", "batch", "N", "rate", "error", "burn-in periods"),
