@@ -5,19 +5,19 @@ rest. On a single CPU device the program calls back to Python for it instead. A 
 exported must stand alone, so it holds the fallback itself.
 """
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxtyping import Array, PyTree
 
 from ..core.contexts import standard_modes
-from ..core.internals import is_exporting, lower_to_python, spare_cpu
+from ..core.internals import is_exporting, spare_cpu
 from .programs import program, signature
 from .target import on_cpu
 
@@ -51,18 +51,25 @@ def _apply(
         return jax.tree.leaves(program(update, (job,), signature(arguments))(*arguments))
 
 
-def _call_back(*arrays: np.ndarray, **settings: Any) -> tuple[np.ndarray, ...]:
-    # The waiting program may hold all of its device's threads, so use a device with others.
-    with jax.default_device(spare_cpu()), jax.enable_x64(settings["x64"]):
-        results = _apply(*jax.device_put(arrays, spare_cpu()), **settings)
-        return tuple(map(np.asarray, results))
+def _call_back(*arrays: Array, **settings: Any) -> list[Array]:
+    # Unlike `jax.pure_callback`, this does not go by the precision of the thread that XLA calls on.
+    def write_results(_: object, outputs: list, *inputs: object) -> None:
+        # The waiting program may hold all of its device's threads, so use a device with others.
+        with jax.default_device(spare_cpu()), jax.enable_x64(settings["x64"]):
+            copies = jax.device_put([np.asarray(buffer).copy() for buffer in inputs], spare_cpu())
+            for output, result in zip(outputs, _apply(*copies, **settings), strict=True):
+                np.asarray(output)[...] = result
+
+    record = arrays[len(arrays) - settings["count"] :]
+    shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in record]
+    return buffer_callback(write_results, shapes)(*arrays)
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, **settings: Any) -> Any:
-    has_keys = any(jnp.issubdtype(a.dtype, jax.dtypes.prng_key) for a in context.avals_in)  # pyright: ignore[reportAttributeAccessIssue]
-    if is_exporting(context) or has_keys:  # NumPy has no dtype for random keys
-        return mlir.lower_fun(_apply, multiple_results=True)(context, *operands, **settings)
-    return lower_to_python(context, functools.partial(_call_back, **settings), operands)
+    types: Any = context.avals_in
+    has_keys = any(jnp.issubdtype(each.dtype, jax.dtypes.prng_key) for each in types)
+    apply = _apply if is_exporting(context) or has_keys else _call_back  # NumPy has no keys
+    return mlir.lower_fun(apply, multiple_results=True)(context, *operands, **settings)
 
 
 _on_demand = Primitive("update_on_demand")

@@ -57,14 +57,6 @@ def is_exporting(context: mlir.LoweringRuleContext) -> bool:
     return module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",)
 
 
-def lower_to_python(context: mlir.LoweringRuleContext, function: Callable, operands: tuple) -> Any:
-    """A call of `function` on NumPy arrays, which `jax.pure_callback` would put on a device."""
-    shapes: Any = context.avals_in, context.avals_out
-    return mlir.emit_python_callback(
-        context, function, None, list(operands), *shapes, has_side_effect=False
-    )[0]
-
-
 @functools.cache
 def spare_cpu() -> Any:
     """A CPU device that shares no threads with JAX's own."""

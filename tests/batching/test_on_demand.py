@@ -40,7 +40,7 @@ def test_an_exported_program_holds_the_update():
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_one_core_does_not_deadlock():
+def test_one_core_does_not_deadlock_or_lose_the_precision():
     script = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -48,6 +48,7 @@ import jax, jax.numpy as jnp
 from jaxelman.batching.on_demand import update_on_demand
 square = lambda job, given, record: record @ given
 both = lambda a: [update_on_demand(square, None, b, b @ b) for b in (a, -a)]
-assert jax.jit(both)(jnp.ones((512, 512)))[1][0, 0] == -(512**2)
+with jax.enable_x64(True):  # which XLA's threads do not see
+    assert jax.jit(both)(jnp.ones((512, 512)))[1][0, 0] == -(512**2)
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0

@@ -4,6 +4,7 @@ A ring holds each run's last period. So a run ends as soon as it meets its own t
 of a period too. Slow runs jump ahead (`relaxation.py`). No Jacobian is formed.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,6 +23,7 @@ Flags = Bool[Array, " members"]
 # A jump breaks the track for a whole lap, so it is no gain within this many laps of the end.
 _SOON = 0.75
 _ROUNDINGS = 8  # a gap of so few cannot shrink further
+_SAMPLES = 6  # of the period's states; an entry is unlikely to be small in all by chance
 # A verdict stands if no entry turns out to need more than this times the emphasis that it had.
 _EMPHASIS_SLACK = 16
 # The last few runs may take this many times as long as the others did. Then they go on in a tile.
@@ -124,9 +126,9 @@ class Minibatch(NamedTuple):
         k = jax.lax.rem(steps, jnp.int32(self.period))
         return self.period - 1 - k if self.backwards else k
 
-    def _track(self, runs: _Runs, ago: int = 0) -> States:
-        """The states one period before the present ones, or `ago` steps before them."""
-        return jax.lax.dynamic_index_in_dim(runs.ring[0], self._place(runs.steps - ago), 1, False)
+    def _track(self, runs: _Runs) -> States:
+        """The states one period before the present ones."""
+        return jax.lax.dynamic_index_in_dim(runs.ring[0], self._place(runs.steps), 1, False)
 
     def _advance(self, runs: _Runs, until: Array) -> _Runs:
         def visit(t: Array, carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
@@ -192,12 +194,16 @@ class Minibatch(NamedTuple):
 
     def _verify(self, runs: _Runs) -> tuple[_Runs, Flags]:
         """Judge each entry on its own scale. A run that was judged too leniently goes on."""
-        before, k = self._track(runs, 1), self._place(runs.steps - 1)
+        # Always the same steps of the period, so that a settled run keeps its scales.
+        samples = runs.ring[0][:, :: math.ceil(self.period / _SAMPLES)]
+
+        def first_step(states: Array) -> Array:
+            return self.step(states, jnp.int32(0))[0]
 
         def push(tangents: Array) -> Array:
-            return jax.jvp(lambda s: self.step(s, k)[0], (before,), (tangents.T,))[1].T
+            return jax.jvp(first_step, (samples[:, 0],), (tangents.T,))[1].T
 
-        sizes = jnp.maximum(abs(runs.state), abs(self._track(runs, self.period // 2)))
+        sizes = functools.reduce(jnp.maximum, jnp.unstack(abs(samples), axis=1))
         size = _peak(sizes)
         emphasis = self.tolerance.emphasis(entry_scales(push, sizes.T), size).T
         change = runs.state - self._track(runs)

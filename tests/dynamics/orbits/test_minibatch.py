@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
+from jaxelman.dynamics.orbits.minibatch import Minibatch
+from jaxelman.dynamics.tolerance import Tolerance
 from tests.dynamics.cases import in_units
 
 N_STATES = 12
@@ -113,3 +115,17 @@ def test_integrators_have_no_isolated_orbit(float32):
 
     assert (codes(weights[0]) == je.Reason.singular).all()
     assert (codes(weights[1]) == je.Reason.success).all()
+
+
+def test_entries_that_are_small_by_chance_do_not_keep_runs_going():
+    # Among so many entries, some are near zero wherever in the period the runs are stopped.
+    drive = np.random.default_rng(3).normal(size=(64, 40, 200))
+    runs = Minibatch(
+        lambda states, k: (0.5 * states + jnp.asarray(drive)[:, k], None),
+        period=40,
+        tolerance=Tolerance(1e-12, 0.0),
+        is_linear=True,
+    )
+    settled = jax.jit(runs.settle, static_argnums=1)(jnp.zeros((64, 200)), 50)
+    assert settled.found.all() and settled.periods <= 3
+    assert_allclose(settled.states[:, 0], 0.5 ** np.arange(40)[::-1] @ drive, atol=1e-10)
