@@ -27,6 +27,7 @@ nav:
       - orbits.md
       - fixed-points.md
       - sweeps.md
+      - continuation.md
       - design.md
       - fitting.md
       - memories.md
@@ -38,6 +39,7 @@ nav:
       - benchmarks/orbits.md
       - benchmarks/training.md
       - benchmarks/sweeps.md
+      - benchmarks/continuation.md
       - benchmarks/delays.md
       - benchmarks/unroll.md
       - benchmarks/design.md

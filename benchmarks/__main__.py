@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 BENCHMARKS = (
-    "orbits training sweeps delays delays_interfaces unroll roots design memory fit "
-    "trained reservoirs calls"
+    "orbits training sweeps continuation delays delays_interfaces unroll roots design memory "
+    "fit trained reservoirs calls"
 ).split()
 
 modules = ["pytest", *(f"benchmarks.{name}" for name in BENCHMARKS)]

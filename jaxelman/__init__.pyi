@@ -8,6 +8,12 @@ from .core.results import NumericalWarning as NumericalWarning
 from .core.results import Reason as Reason
 from .core.results import Result as Result
 from .dynamics.attractors.found import Orbits as Orbits
+from .dynamics.continuation.bifurcation import Bifurcation as Bifurcation
+from .dynamics.continuation.branch import Branch as Branch
+from .dynamics.continuation.branch import Branches as Branches
+from .dynamics.continuation.continuation import continuation as continuation
+from .dynamics.continuation.diagram import bifurcation_diagram as bifurcation_diagram
+from .dynamics.continuation.locate import locate_bifurcation as locate_bifurcation
 from .dynamics.equilibria.equilibria import Equilibria as Equilibria
 from .dynamics.equilibria.equilibria import equilibria as equilibria
 from .dynamics.fixed_points.fixed_points import fixed_points as fixed_points

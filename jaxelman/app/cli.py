@@ -45,6 +45,7 @@ InputsOption = Annotated[
         help="One period of the input, a row for each step: .csv, .txt, .npy, .npz, .mat or .toml.",
     ),
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, in full precision.")]
 PlotOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Draw the result in a .png, .svg or .pdf file.")
 ]
@@ -81,7 +82,7 @@ def _options(
 def analyze(
     model: ModelArgument,
     inputs: InputsOption = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON, in full precision.")] = False,
+    json: JsonOption = False,
     plot: PlotOption = None,
     proofs: Annotated[bool, typer.Option(help="Whether to compute certificates.")] = True,
     histories: Annotated[
@@ -174,6 +175,60 @@ def sweep(
 
             (orbit_diagram if is_diagram else regimes)(table, figure.add_subplot())
             figure.savefig(plot)
+
+
+@app.command("continue")
+def continue_(
+    model: ModelArgument,
+    vary: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME=LOW:HIGH",
+            help="The parameter and its range, with the names of sweep. Further options "
+            "NAME=VALUE hold other parameters at a value.",
+        ),
+    ],
+    first: Annotated[
+        float | None, typer.Option(metavar="VALUE", help="Where to start, if not at LOW.")
+    ] = None,
+    depth: Annotated[
+        int, typer.Option(min=0, help="Also follow the branches that are born, to this depth.")
+    ] = 0,
+    json: JsonOption = False,
+    plot: PlotOption = None,
+    inputs: InputsOption = None,
+) -> None:
+    """Follow a discrete network's orbit along a parameter, and print its bifurcations."""
+    with _running():
+        from ..dynamics.continuation.arguments import NoBranchError
+        from ..dynamics.continuation.diagram import bifurcation_diagram
+        from .analysis import branches as report
+        from .analysis.output import to_json
+        from .variations import builder, parse_range
+
+        figure = _new_figure(plot)
+        read = _read(model, inputs)
+        if read.inputs is None:
+            raise ValueError(f"{model}: continue is for discrete networks, and this one is delayed")
+        ranges, at = parse_range(vary, read)
+        at |= {} if first is None else dict.fromkeys(ranges, first)
+        try:
+            found = bifurcation_diagram(builder(read), ranges, at, depth=depth)
+        except NoBranchError:
+            _stop(f"{model}: no isolated orbit was found to start from; try --first", NO_RESULT)
+        if json:
+            print(to_json(report.record(found)))
+        else:
+            _print_steps(read, inputs)
+            _print(report.text(found))
+        if figure and plot:
+            from .plot import branches
+
+            branches(found, figure.add_subplot())
+            figure.savefig(plot)
+        for number, branch in enumerate(found, 1):
+            if not branch.success:
+                _stop(f"{model}: branch {number} ends early, {branch.result}", NO_RESULT)
 
 
 @app.command()

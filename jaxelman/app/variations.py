@@ -1,4 +1,4 @@
-"""The parameters that `jaxelman sweep` can vary in a model, and its report."""
+"""The parameters that the command line can vary in a model, and the report of a sweep."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +19,23 @@ MAX_POINTS = 10**8  # a table of some 3 GB
 
 def parse_grid(texts: Sequence[str], model: Model) -> dict[str, np.ndarray]:
     """Read each `NAME=START:STOP:COUNT` or `NAME=VALUE,VALUE,...`."""
+    return _parse_each(texts, model, _parse_values)
+
+
+def parse_range(
+    texts: Sequence[str], model: Model
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Read one `NAME=LOW:HIGH` and any `NAME=VALUE`, as the ranges and `at` of a continuation."""
+    given = _parse_each(texts, model, _parse_ends)
+    ranges = {name: ends for name, ends in given.items() if len(ends) == 2}
+    if len(ranges) != 1:
+        raise ValueError(f"--vary gives {len(ranges)} ranges, but one NAME=LOW:HIGH was expected")
+    return ranges, {name: values[0] for name, values in given.items() if name not in ranges}
+
+
+def _parse_each(
+    texts: Sequence[str], model: Model, parse: Callable[[str, int], np.ndarray]
+) -> dict[str, np.ndarray]:
     parameters = model.network.scalable_parameters()
     declared = list(parameters)
     names = [*declared[:1], "amplitude", "offset", *declared[1:]]  # the usual three come first
@@ -29,12 +46,22 @@ def parse_grid(texts: Sequence[str], model: Model) -> dict[str, np.ndarray]:
             if name not in names or name in grid:
                 raise ValueError(f"this model can vary {', '.join(names)}, each once")
             room = MAX_POINTS // math.prod(map(len, grid.values()))
-            grid[name] = _parse_values(values, room)
+            grid[name] = parse(values, room)
             if name in parameters:
                 _require_range(name, grid[name], parameters[name])
         except ValueError as error:
             raise ValueError(f"--vary {text}: {error}") from None
     return grid
+
+
+def _parse_ends(text: str, _room: int) -> Float[np.ndarray, " count"]:
+    try:
+        values = np.array([*map(parse_number, text.split(":"))])
+    except ValueError:
+        values = np.zeros(0)
+    if not (1 <= len(values) <= 2 and np.isfinite(values).all()):
+        raise ValueError("write a range as LOW:HIGH, or one value to hold, in finite numbers")
+    return values
 
 
 def _parse_values(text: str, room: int) -> Float[np.ndarray, " count"]:
@@ -62,7 +89,7 @@ def _require_range(name: str, values: np.ndarray, parameter: Parameter) -> None:
 
 
 def builder(model: Model) -> Callable[..., tuple[Network, ArrayLike]]:
-    """The `build` function for `sweep_grid`."""
+    """The `build` function for `sweep_grid` and `continuation`."""
     parameters, drive = model.network.scalable_parameters(), _drive(model)
 
     def build(

@@ -45,6 +45,8 @@ class Reason(enum.IntEnum):
     max_steps_reached = 5
     tolerance_not_met = 6
     capacity_exceeded = 7
+    stalled = 8
+    bifurcation_lost = 9
 
     @property
     def message(self) -> str:
@@ -67,6 +69,14 @@ _MESSAGES = {
     ),
     Reason.capacity_exceeded: (
         "the longest delay spans more steps than the buffer holds; raise capacity or the tolerances"
+    ),
+    Reason.stalled: (
+        "no step along the branch converges, however short: the equations jump or are singular "
+        "here, or this precision cannot resolve them"
+    ),
+    Reason.bifurcation_lost: (
+        "no such bifurcation is near the given one; change the network in smaller steps, or "
+        "follow the branch again"
     ),
 }
 

@@ -1,1 +1,1 @@
-"""What `jaxelman analyze` computes, and how it prints: as text, as JSON and as a figure."""
+"""What `jaxelman analyze` and `continue` report, and how: as text, as JSON and as a figure."""

@@ -3,6 +3,7 @@
 Without `ax` it makes a new figure. Colours can be told apart by colour-blind readers.
 """
 
+from .branches import branches
 from .delayed import basins, envelopes, phase, roots, time_courses
 from .design import design
 from .fits import fit
@@ -14,6 +15,7 @@ from .sweeps import orbit_diagram, regimes
 
 __all__ = [
     "basins",
+    "branches",
     "design",
     "envelopes",
     "fit",

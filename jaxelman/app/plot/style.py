@@ -7,6 +7,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from ...core.checks import as_count
+from ...core.text import printable
 
 # The palette of Okabe and Ito, with its faint yellow last.
 COLOURS = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#F0E442"
@@ -28,6 +29,12 @@ def axes(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
 
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
+
+
+def label(ax: Axes, across: str, upwards: str) -> None:
+    """Name the axes with users' words, as typed."""
+    ax.set_xlabel(printable(across), parse_math=False)
+    ax.set_ylabel(printable(upwards), parse_math=False)
 
 
 def legend(ax: Axes, handles: Sequence[Artist] | None = None) -> None:

@@ -20,6 +20,7 @@ from .style import (
     YELLOW,
     axes,
     chosen,
+    label,
     legend,
 )
 
@@ -68,7 +69,7 @@ def regimes(table: xr.Dataset, ax: Axes | None = None) -> Axes:
         vmax=len(present) - 0.5,
         rasterized=True,
     )
-    _label(ax, across, upwards)
+    label(ax, across, upwards)
     legend(ax, [Patch(color=_COLOURS[name], label=name) for name in present])
     return ax
 
@@ -103,7 +104,7 @@ def orbit_diagram(table: xr.Dataset, ax: Axes | None = None, *, output: int = 0)
             places = parameter[shown].repeat(samples.shape[1])
             ax.plot(places, samples[shown].ravel(), ".", ms=1.5, mew=0, c=colour, rasterized=True)
             handles.append(Patch(color=colour, label=name))
-    _label(ax, across, f"output {output}, once a period")
+    label(ax, across, f"output {output}, once a period")
     legend(ax, handles)
     return ax
 
@@ -124,8 +125,3 @@ def _places(axis: Axis, values: np.ndarray) -> np.ndarray:
     places = np.arange(len(values))
     axis.set_ticks(places, [printable(str(name)) for name in values], parse_math=False)
     return places
-
-
-def _label(ax: Axes, across: str, upwards: str) -> None:
-    ax.set_xlabel(printable(across), parse_math=False)
-    ax.set_ylabel(printable(upwards), parse_math=False)

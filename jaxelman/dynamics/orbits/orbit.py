@@ -42,6 +42,14 @@ class Orbit(eqx.Module):
     def __getitem__(self, index: object) -> "Orbit":
         return take_members(self, self.success.shape, index)
 
+    def __len__(self) -> int:
+        if not self.success.ndim:
+            raise TypeError("this is one orbit, not a batch; its number of steps is `period`")
+        return len(self.success)
+
+    def __bool__(self) -> bool:
+        return self.success.size > 0
+
     def __repr__(self) -> str:
         if not (isinstance(self.success, jax.Array | np.ndarray) and is_concrete(self)):
             return eqx.tree_pformat(self)

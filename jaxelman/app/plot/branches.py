@@ -1,0 +1,160 @@
+"""Branches of orbits as a bifurcation diagram, and curves of bifurcations in two parameters."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from ...dynamics.continuation.branch import Branch, Branches
+from ...dynamics.continuation.discrete.family import as_rows
+from ...dynamics.orbits.orbit import Orbit
+from .style import BLACK, GREEN, GREY, ORANGE, PURPLE, axes, chosen, colour, label, legend
+
+Measure = Callable[[Orbit], ArrayLike]
+Across = Float[np.ndarray, " rows"]
+Upwards = Float[np.ndarray, "rows lines"]
+
+_MARKERS = {
+    "fold": "o",
+    "branch_point": "s",
+    "period_doubling": "D",
+    "neimark_sacker": "^",
+    "cusp": "*",
+    "kink": "X",
+}
+# A regime map has none of these, so the curves show on it.
+_CURVES = {
+    "fold": BLACK,
+    "period_doubling": PURPLE,
+    "neimark_sacker": GREEN,
+    "branch_point": ORANGE,
+}
+
+
+def branches(
+    branches: Branch | Branches | Iterable[Branch],
+    ax: Axes | None = None,
+    *,
+    output: int = 0,
+    measure: Measure | None = None,
+) -> Axes:
+    """Draw branches with their stable parts solid, their unstable parts dashed, and their events.
+
+    A branch in one parameter shows an output once an input period, as `orbit_diagram` does. A curve
+    in two lies in their plane. Give the axes of `orbit_diagram` or `regimes` to draw over those.
+
+    Args:
+        branches: From `continuation` or `bifurcation_diagram`, or a list of such branches.
+        ax: Where to draw.
+        output: Which output.
+        measure: What to draw in its place, as a function of one `Orbit`.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        def build(gain, drive):
+            return je.Elman.from_weights([[gain]], [[1.0]]), [[drive]]
+
+
+        ax = je.plot.branches(je.continuation(build, {"gain": (-2, 0)}, at={"drive": 0.0}))
+        assert {line.get_linestyle() for line in ax.lines} >= {"-", "--"}
+        ```
+    """
+    listed, ax = _as_list(branches), axes(ax)
+    names = listed[0].varied
+    if names[::-1] == (ax.get_xlabel(), ax.get_ylabel()):
+        names = names[::-1]
+    handles = _old_handles(ax)
+    for number, branch in enumerate(filter(len, listed)):
+        x, *y = (
+            _merged(
+                branch, branch.parameters[name], [p.parameters[name] for p in branch.bifurcations]
+            )
+            for name in names
+        )
+        y = y[0][:, None] if y else _heights(branch, output, measure)
+        handles |= _draw_lines(ax, branch, x, y, _CURVES.get(branch.kind) or colour(number))
+        handles |= _draw_events(ax, branch, x, y)
+    upwards = "measure" if measure else f"output {output}, once a period"
+    label(ax, names[0], names[1] if len(names) == 2 else upwards)
+    for text, handle in handles.items():
+        handle.set_label(text)
+    legend(ax, [*handles.values()])
+    return ax
+
+
+def _draw_lines(ax: Axes, branch: Branch, x: Across, y: Upwards, shade: str) -> dict[str, Line2D]:
+    counts_after = [point.unstable[1] for point in branch.bifurcations]
+    stable, handles = _merged(branch, branch.unstable, counts_after) == 0, {}
+    changes = np.flatnonzero(np.diff(stable)) + 1
+    for first, last in zip([0, *changes], [*changes, len(x)], strict=True):
+        word, style, width = ("stable", "-", 1.6) if stable[first] else ("unstable", "--", 1.0)
+        ax.plot(x[first : last + 1], y[first : last + 1], style, c=shade, lw=width)
+        handles[word] = Line2D([], [], linestyle=style, c=GREY)
+    if branch.kind != "orbit":
+        return {f"{_words(branch.kind)} curve": Line2D([], [], c=shade)}
+    return handles
+
+
+def _draw_events(ax: Axes, branch: Branch, x: Across, y: Upwards) -> dict[str, Line2D]:
+    handles = {}
+    for earlier, point in enumerate(branch.bifurcations):
+        row, size = np.add(point.index, earlier), 9 if point.kind == "cusp" else 5
+        places, marker = np.full(y.shape[1], x[row]), _MARKERS[point.kind]
+        (marks,) = ax.plot(places, y[row], marker, ms=size, mec=BLACK, mfc="white", zorder=3)
+        handles[_words(point.kind)] = marks
+    return handles
+
+
+def _merged(branch: Branch, at_points: np.ndarray, at_events: list) -> np.ndarray:
+    """Values at the points and at the events of a branch, in their order along it."""
+    indices = np.array([point.index for point in branch.bifurcations], int)
+    return np.insert(at_points, indices, np.reshape(at_events, (-1, *at_points.shape[1:])), 0)
+
+
+def _as_list(branches: object) -> list[Branch]:
+    if isinstance(branches, Branch):
+        return [branches]
+    if not isinstance(branches, Branches | list | tuple):
+        raise TypeError(
+            f"branches is a {type(branches).__name__}, but a Branch or a list was expected"
+        )
+    listed = [branch for item in branches for branch in _as_list(item)]
+    if len(varied := {frozenset(branch.varied) for branch in listed}) != 1:
+        raise ValueError(
+            f"branches vary {sorted(map(sorted, varied))}, but one set of parameters was expected"
+        )
+    return listed
+
+
+def _heights(branch: Branch, output: int, measure: Measure | None) -> Upwards:
+    """What is drawn upwards at each point and each event, in order."""
+    orbits, points = branch.solutions, branch.bifurcations
+    if measure is not None:
+        rows = np.array([np.ravel(measure(orbits[row])) for row in range(len(branch))])
+        at_events = [np.ravel(measure(point.solution)) for point in points]
+    else:
+        outputs = as_rows(orbits.outputs, 2)
+        (channel,) = chosen("output", output, outputs.shape[-1])
+        steps = slice(None, None, branch.input_period)
+        rows = np.asarray(outputs[:, steps, channel])
+        at_events = [as_rows(point.solution.outputs, 1)[steps, channel] for point in points]
+    # Where a doubled orbit has halved, each value is there twice.
+    return _merged(branch, rows, [np.resize(row, rows.shape[1]) for row in at_events])
+
+
+def _old_handles(ax: Axes) -> dict:
+    """The entries of the legend that the axes have already."""
+    if (old := ax.get_legend()) is None:
+        return {}
+    return {
+        text.get_text(): handle for text, handle in zip(old.texts, old.legend_handles, strict=True)
+    }
+
+
+def _words(kind: str) -> str:
+    return "Neimark-Sacker" if kind == "neimark_sacker" else kind.replace("_", " ")

@@ -1,0 +1,1 @@
+"""How a solution changes with parameters, and where it bifurcates."""

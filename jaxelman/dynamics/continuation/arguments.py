@@ -1,0 +1,141 @@
+"""The arguments that the calls of continuation share."""
+
+import inspect
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from ...core.checks import as_argument, as_count, float_dtype, is_concrete
+from ...core.contexts import evaluates_at_once
+from ..orbits.orbit import Orbit
+from .discrete.cycles import Ranges
+from .discrete.family import Build, Family, Values, as_rows, call_build
+from .paths.follow import Limits
+
+# A range must hold this many floats, or no step along it could be told from rounding.
+_FEWEST_FLOATS = 256
+# The very end of a range may be an open one, as 1 is for alpha.
+_NEAR_END = 1e-6
+
+
+class NoBranchError(ValueError):
+    """No solution was found to start from."""
+
+
+def as_ranges(ranges: object) -> dict[str, tuple[float, float]]:
+    if not (isinstance(ranges, Mapping) and all(isinstance(name, str) for name in ranges)):
+        raise TypeError(f"ranges is {ranges!r}, but a dict such as {{'gain': (0, 2)}} was expected")
+    if len(ranges) not in (1, 2):
+        raise ValueError(f"ranges names {len(ranges)} parameters, but one or two were expected")
+    checked = {}
+    for name, ends in ranges.items():
+        if np.shape(ends) != (2,):
+            raise ValueError(f"the range of {name} is {ends!r}, but (low, high) was expected")
+        low, high = np.asarray(as_argument(f"the range of {name}", ends, (2,), float_dtype()))
+        if not high - low > _FEWEST_FLOATS * np.spacing(max(abs(low), abs(high))):
+            fault = f"too narrow for {low.dtype}" if low < high else "empty"
+            raise ValueError(f"the range of {name}, from {low} to {high}, is {fault}")
+        checked[name] = float(low), float(high)
+    return checked
+
+
+def as_values(at: Mapping[str, ArrayLike | list] | None) -> dict[str, np.ndarray]:
+    """Whole numbers stay whole, so that they can be seeds or indices."""
+    at = {} if at is None else at
+    if not (isinstance(at, Mapping) and all(isinstance(name, str) for name in at)):
+        raise TypeError(f"at is {at!r}, but a dict from names to values was expected")
+    require_untraced(at)
+    values = {}
+    for name, value in at.items():
+        values[name] = np.asarray(as_argument(f"at[{name!r}]", value, (), float_dtype()))
+        if (given := np.asarray(value)).dtype.kind in "biu":
+            values[name] = given.astype(jax.dtypes.canonicalize_dtype(given.dtype))
+            if (values[name] != given).any():
+                raise ValueError(
+                    f"at[{name!r}] does not fit {values[name].dtype}; switch float64 on"
+                )
+    return values
+
+
+def as_cycle(
+    family: Family, name: str, orbit: Orbit
+) -> Float[Array | np.ndarray, "*batch period n"]:
+    cycle, steps = as_rows(orbit.states, np.ndim(orbit.success) + 1), family.types[1].shape[0]
+    if orbit.period % steps or cycle.shape[-1] != family.size:
+        raise ValueError(
+            f"{name} has {orbit.period} steps of {cycle.shape[-1]} states, but build gives "
+            f"{steps} inputs and {family.size} states"
+        )
+    return cycle
+
+
+def as_limits(max_step: float, max_steps: int) -> Limits:
+    if not 0 < max_step <= 1:
+        raise ValueError(f"max_step is {max_step}, but a share of the range in (0, 1] was expected")
+    return Limits(float(max_step), as_count("max_steps", max_steps))
+
+
+def require_untraced(tree: object) -> None:
+    if not (is_concrete(tree) and evaluates_at_once()):
+        raise TypeError(
+            "a branch has no fixed length, so it cannot be followed under jit, vmap or grad. Give "
+            "arrays in `at` for a batch, and use locate_bifurcation for derivatives"
+        )
+
+
+def require_within(name: str, values: ArrayLike, ends: tuple[float, float]) -> None:
+    outside = np.extract((np.asarray(values) < ends[0]) | (np.asarray(values) > ends[1]), values)
+    if len(outside):
+        low, high = ends
+        raise ValueError(f"{name} starts at {outside[0]:g}, outside its range {low:g} to {high:g}")
+
+
+def trace_family(build: Build, varied: Values, fixed: Values) -> Family:
+    """Trace `build`, or say why that cannot be done. `varied` holds some value of each."""
+    if not callable(build):
+        raise TypeError(f"build is a {type(build).__name__}, but a function was expected")
+    signature = inspect.signature(build)
+    try:
+        signature.bind_partial(**varied, **fixed)
+        signature.bind(**varied, **fixed)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise ValueError(
+            f"build({names}) does not fit the parameters in the ranges and in `at`: {error}"
+        ) from None
+    try:
+        return Family.trace(build, tuple(varied), fixed)
+    except (TypeError, IndexError) as error:
+        if is_concrete((varied, fixed)):  # any other fault shows with plain numbers too
+            call_build(build, {name: np.ravel(v)[0] for name, v in {**varied, **fixed}.items()})
+        raise ValueError(
+            "build is called with traced numbers, so no shape and no Python branch in it may "
+            "depend on a parameter. Use jax.numpy, and keep the shapes the same"
+        ) from error
+
+
+def default_value(build: Build, name: str) -> ArrayLike:
+    """The value that a parameter had where it was left out."""
+    parameter = inspect.signature(build).parameters.get(name)
+    if parameter is None or parameter.default is parameter.empty:
+        raise ValueError(f"start has no value of {name}, and build has no default; give it in `at`")
+    return parameter.default
+
+
+def trace_for_ranges(
+    build: Build, ranges: Ranges, values: dict[str, np.ndarray]
+) -> tuple[Family, dict[str, np.ndarray]]:
+    """The family, and the values of its fixed parameters."""
+    fixed = {name: value for name, value in values.items() if name not in ranges}
+    family = trace_family(build, {name: low for name, (low, _) in ranges.items()}, fixed)
+    require_untraced(family)
+    # A network checks its values only if they are not traced. It would clip a traced alpha.
+    number, first = float_dtype().type, {name: np.ravel(x)[0] for name, x in fixed.items()}
+    for share in _NEAR_END, 1 - _NEAR_END:
+        near_end = {
+            name: number(low + share * (high - low)) for name, (low, high) in ranges.items()
+        }
+        build(**first, **near_end)
+    return family, fixed

@@ -1,0 +1,120 @@
+"""The user's `build`, traced: a network and its inputs as a function of parameters."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from ....batching.batches import Batch
+from ....batching.closures import Closure
+from ....core.checks import float_dtype, require_single
+from ....core.internals import is_reentrant
+from ....models.base import AbstractNetwork
+from ....models.traced import trace_network
+from ...arguments import as_network, state_size
+from ...system import PeriodicSystem, State, flat_step
+from .corrector import Parameters, Step
+
+Build = Callable[..., tuple]
+Values = Mapping[str, ArrayLike]
+_CHECKS_KEPT = 64
+
+
+def call_build(build: Build, values: Values) -> Batch:
+    """The `network` and its `inputs`, checked, with no code of the user's left in them."""
+    built = build(**values)
+    if not (isinstance(built, tuple | list) and len(built) == 2):
+        raise TypeError(
+            f"build returned a {type(built).__name__}, but (network, inputs) was expected"
+        )
+    network = as_network(built[0])
+    inputs = network.as_inputs(built[1], float_dtype(network, built[1]))
+    require_single("what build returned", network.batch_shape or inputs.shape[:-2])
+    return Batch.of(network=(trace_network(network, inputs), None), inputs=(inputs, 2))
+
+
+def as_rows(tree: PyTree, axes: int) -> Float[Array | np.ndarray, "..."]:
+    """States or outputs as vectors, after the first `axes` of their arrays."""
+    leaves = [x.reshape(*x.shape[:axes], math.prod(x.shape[axes:])) for x in jax.tree.leaves(tree)]
+    return (np if isinstance(leaves[0], np.ndarray) else jnp).concatenate(leaves, -1)
+
+
+class Family(eqx.Module):
+    """Networks and inputs, by a vector of the varied parameters and a dict of the fixed ones."""
+
+    closure: Closure
+    fixed: tuple[str, ...] = eqx.field(static=True)  # sorted, as the closure takes them
+
+    @classmethod
+    def trace(cls, build: Build, varied: tuple[str, ...], fixed: Values) -> Self:
+        """Trace `build` as it behaves right now, for one of each of the `fixed` values."""
+
+        def member(p: Array, fixed: dict[str, Array]) -> Batch:
+            return call_build(build, fixed | dict(zip(varied, p, strict=True)))
+
+        types = {name: jax.ShapeDtypeStruct((), jnp.result_type(v)) for name, v in fixed.items()}
+        p = jax.ShapeDtypeStruct((len(varied),), float_dtype())
+        return cls(Closure.trace(member, p, types), tuple(sorted(fixed)))
+
+    @property
+    def types(self) -> tuple[AbstractNetwork, jax.ShapeDtypeStruct]:
+        """A network and its inputs, with shapes in place of their arrays."""
+        types = self.closure.result_shapes.unpack()
+        return types["network"], types["inputs"]
+
+    @property
+    def size(self) -> int:
+        return state_size(self.types[0])
+
+    @property
+    def is_reentrant(self) -> bool:
+        """Whether threads may run its steps at once."""
+        leaves, structure = jax.tree.flatten(self)
+        return _is_reentrant(
+            structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+        )
+
+    def member(self, p: Float[Array, " varied"], fixed: Values) -> Batch:
+        return self.closure(p.astype(self.closure.argument_shapes[0].dtype), dict(fixed))
+
+    def step(self, fixed: Values) -> Step:
+        """Step k of a tile, whose `fixed` values have lanes.
+
+        It builds the networks too. Mapped over k it does so once, but it must not be scanned.
+        """
+
+        def step(state: State, p: Parameters, k: Array) -> State:
+            system = PeriodicSystem.of(**jax.vmap(self.member, -1, -1)(p, fixed).unpack())
+            return system.step(state, system.input_at(k % system.period))[0]
+
+        return step
+
+    def record(
+        self, cycle: Float[Array, "period n"], p: Float[Array, " varied"], fixed: Values
+    ) -> tuple[PyTree, PyTree, Float[Array, ""]]:
+        """One orbit's states in the network's own structure, its outputs and its residual."""
+        network, inputs = self.member(p, fixed).unpack().values()
+        inputs = inputs[np.arange(len(cycle)) % len(inputs)]
+        following, outputs = jax.vmap(lambda *at: flat_step(network, *at))(cycle, inputs)
+        residual = abs(following - jnp.roll(cycle, -1, 0)).max()
+        return network.unflatten_state(cycle), outputs, jax.lax.stop_gradient(residual)
+
+
+@functools.lru_cache(_CHECKS_KEPT)
+def _is_reentrant(structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]) -> bool:
+    family: Family = structure.unflatten(types)
+    cycle = jax.ShapeDtypeStruct((1, family.size), family.types[1].dtype)
+    cycle, p, *fixed = (
+        jax.ShapeDtypeStruct((2, *one.shape), one.dtype)
+        for one in (cycle, *family.closure.argument_shapes)
+    )
+    two_members = jax.jit(jax.vmap(Family.record, (None, 0, 0, 0)))
+    return is_reentrant(
+        two_members.lower(family, cycle, p, dict(zip(family.fixed, fixed, strict=True)))
+    )

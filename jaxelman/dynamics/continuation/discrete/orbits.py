@@ -1,0 +1,174 @@
+"""Branches of orbits in one parameter: their stability, their events, and the ways off them."""
+
+import jax
+import numpy as np
+from jaxtyping import Complex, Float
+
+from ....core.fields import replace
+from ...arguments import as_tolerance
+from ...orbits.orbit import Orbit
+from ..paths.explore import Departure
+from ..paths.kinds import Crossings, Event
+from ..paths.points import Flags, Links, Points, Vectors, length, peak
+from ..paths.switching import depart
+from . import kernels
+from .cycles import AbstractCycles, Pencils
+
+_VERDICTS = {1: True, -1: False, 0: None}
+# A unit tangent that has more than this part along the critical mode is that of a side branch.
+_ALONG_MODE = 0.999
+
+
+class OrbitBranches(AbstractCycles):
+    """Orbits whose period is a multiple of the input's."""
+
+    def solve(self, members: np.ndarray, z: Vectors) -> Points:
+        """The orbits near `z` at the same parameter. Members that have none are left out."""
+        finite = np.all(np.isfinite(z), axis=1)
+        z, normal = np.where(finite[:, None], z, 0).astype(float), np.zeros(z.shape)
+        normal[:, -1] = 1
+        points, solved = self.correct(self.unsolved(members, z), z, normal, 0 * z[:, 0], True)
+        points.z[:, -1] = z[:, -1]
+        return points.take(finite & solved)
+
+    def stability(
+        self, pencil: Pencils, exponents: Complex[np.ndarray, "count n"], tangent: Vectors
+    ) -> tuple[np.ndarray, np.ndarray]:
+        n = self.size
+        last, relation = (1 + self.neutral) * pencil[..., :n], pencil[..., n:]
+        matrices = np.zeros((3, len(pencil), n + 1, n + 1))
+        matrices[:, :, :n] = relation
+        matrices[:2, :, :n, :n] -= last
+        matrices[2, :, :n, :n] += last
+        matrices[0, :, n], matrices[1:, :, n, n] = tangent, 1
+        return exponents - self.neutral, np.linalg.slogdet(matrices)[0].T
+
+    def levels(self, chain: Points) -> Float[np.ndarray, "count n"]:
+        return chain.rates
+
+    def events(self, crossings: Crossings) -> list[Event]:
+        before, at, after, smooth = crossings
+        is_kink = np.zeros(at.rows, bool)
+        if not smooth.all():
+            a, b = before.take(~smooth), after.take(~smooth)
+            # Rounding may have put both ends on one side of the kink.
+            more = 4 * b.fine[:, None]
+            ends = a.z - more * a.tangent, b.z + more * b.tangent
+            is_kink[~smooth] = self.run(kernels.kinked, is_kink[~smooth], a, *ends, a.memory)
+            metric = np.square(np.minimum(a.scale, b.scale)) * self.weights
+            at.z[is_kink] = Links.between(a, b, self.weights).corners(metric)[is_kink[~smooth]]
+        named = [
+            (row, *event)
+            for row, events in enumerate(_name(crossings, is_kink))
+            for event in events
+        ]
+        if not named:
+            return []
+        rows, kinds, angles, ranks = map(np.array, zip(*named, strict=True))
+        verdicts = np.zeros(len(rows))
+        # Where several modes are critical together, one coefficient does not decide.
+        asked = (kinds != "fold") & (kinds != "kink") & (np.bincount(rows)[rows] == 1)
+        if asked.any():
+            verdicts[asked] = self._normal_forms(at.take(rows[asked]), angles[asked], ranks[asked])[
+                1
+            ]
+        orbits = self.solutions(at)
+        leaves, structure = jax.tree.flatten(replace(orbits, settled=np.zeros(at.rows, bool)))
+        events, halves = [], self._has_halved(at)
+        for (row, kind, angle, rank), verdict in zip(named, verdicts.tolist(), strict=True):
+            orbit = structure.unflatten([leaf[row] for leaf in leaves])
+            event = Event(row, kind, orbit, angle, _VERDICTS[int(verdict)], rank)
+            if kind == "branch_point" and halves[row]:
+                event = event._replace(
+                    kind="period_doubling", solution=_first_half(orbit), angle=np.pi, is_last=True
+                )
+            events.append(event)
+        return events
+
+    def _normal_forms(self, points: Points, angles: np.ndarray, ranks: np.ndarray) -> tuple:
+        rows = points.z, points.memory, angles, ranks.astype(np.int32)
+        return self.run(kernels.normal_forms, self.is_steep(points), points, *rows)
+
+    def _has_halved(self, points: Points) -> Flags:
+        """Whether each cycle is a shorter one twice over."""
+        if self.period % (2 * self.input_period):
+            return np.zeros(points.rows, bool)
+        cycles = self.cycles(points.z * points.scale)
+        return peak(
+            (cycles - np.roll(cycles, self.period // 2, 1)).reshape(points.rows, -1)
+        ) < np.cbrt(points.grain)
+
+    def critical_mode(
+        self, point: Points, angle: float, rank: int
+    ) -> Float[np.ndarray, "period n"]:
+        """The mode of a real critical multiplier. Its largest entry is as large as the state."""
+        return self._normal_forms(point, np.array([angle]), np.array([rank]))[0][0].real
+
+    def switch(
+        self, near: Points, mode: Float[np.ndarray, "period n"], tangent: np.ndarray | None
+    ) -> Departure | None:
+        """Leave a branch point across the old branch's `tangent`. A doubling needs none."""
+        way, parameter = (
+            np.append(mode, 0 * self.widths)[None],
+            np.append(0 * mode, self.widths)[None],
+        )
+        birth = self.correct(near, near.z, parameter, np.full(1, np.inf))[0]
+        birth = birth._replace(z=near.z, memory=near.memory)
+        # The least step is well above the rounding of the state, or of zero.
+        size = abs(near.z * way).max() / np.square(way).max()
+        least = max(
+            self.rounding**0.5 * size, as_tolerance(None, None, self.dtype).atol ** 0.5 / 1e3
+        )
+        if tangent is not None:
+            unit = tangent / length(tangent * birth.scale, self.weights)
+            across = unit * np.square(birth.scale) * self.weights
+            if abs((across * way).sum()) > _ALONG_MODE * length(way * birth.scale, self.weights):
+                way, least = parameter, self.rounding**0.5
+            way = way - (across * way).sum() * unit
+        return depart(self, birth, least * way[0], both_ways=tangent is not None)
+
+
+def _name(crossings: Crossings, is_kink: Flags) -> list[list[tuple[str, float, int]]]:
+    """The kind, angle and rank of the events in each link: one for each multiplier or pair."""
+    before, at, after, smooth = crossings
+    counts = np.stack([before.unstable, after.unstable], 1)
+    # If the link did not resolve the crossing, the multipliers are known only outside the circle.
+    outside = np.where(counts[:, :1] > counts[:, 1:], before.exponents, after.exponents)
+    angles = np.where(smooth[:, None], at.exponents, outside)
+    angles = np.imag(angles).tolist()
+    flips, reals = (before.signs != after.signs).tolist(), np.sqrt(at.grain).tolist()
+    named, vertices = [], []
+    for row, (low, high) in enumerate(np.sort(counts).tolist()):
+        if is_kink[row]:
+            named.append([("kink", np.nan, 0)])
+            continue
+        (branches, at_one, at_minus_one), real = flips[row], reals[row]
+        crossing = angles[row][low:high]
+        ones = sum(angle < real for angle in crossing)
+        minus_ones = sum(angle > np.pi - real for angle in crossing)
+        # The determinants also show crossings that cancel in the count.
+        ones, minus_ones = ones + (ones + at_one) % 2, minus_ones + (minus_ones + at_minus_one) % 2
+        if branches and not ones:
+            vertices.append(row)
+        folds = int(ones > 0 and at_one != branches)
+        pairs = sorted(angle for angle in crossing if real <= angle <= np.pi - real)[::2]
+        named.append(
+            [("fold", 0.0, 0)] * folds
+            + [("branch_point", 0.0, rank) for rank in range(folds, max(ones, branches))]
+            + [("period_doubling", np.pi, rank) for rank in range(minus_ones)]
+            + [("neimark_sacker", angle, 0) for angle in pairs]
+        )
+    for row in vertices:
+        # There the multiplier only touches 1, so rounding can make it seem to cross twice.
+        is_beside = (at.leg == at.leg[row]) & (
+            abs(at.place - at.place[row]) < 6 * np.cbrt(at.grain)
+        )
+        for other in np.flatnonzero(is_beside):
+            named[other] = [event for event in named[other] if event[0] != "fold"]
+    return named
+
+
+def _first_half(orbit: Orbit) -> Orbit:
+    half = orbit.period // 2
+    states, outputs = jax.tree.map(lambda rows: rows[:half], (orbit.states, orbit.outputs))
+    return replace(orbit, states=states, outputs=outputs, period=half)

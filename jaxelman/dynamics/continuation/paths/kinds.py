@@ -1,0 +1,153 @@
+"""What the path follower asks of a kind of solution, such as orbits or their folds."""
+
+import abc
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+from .points import Flags, Numbers, Points, Vectors
+
+
+class End(enum.IntEnum):
+    """Why a leg ends. Those from `stalled` on are failures."""
+
+    range = 0
+    closed = 1
+    merged = 2
+    resonance = 3
+    stalled = 4
+    diverged = 5
+    max_steps = 6
+    no_start = 7
+
+
+class Crossings(NamedTuple):
+    """Short links in each of which something changes, by the points at their ends and within.
+
+    Attributes:
+        before: The first end.
+        at: The change itself, by interpolation.
+        after: The second end.
+        smooth: Whether the link was seen to be smooth. If not, it may hold a kink.
+    """
+
+    before: Points
+    at: Points
+    after: Points
+    smooth: Flags
+
+    @classmethod
+    def join(cls, parts: Sequence["Crossings"]) -> "Crossings":
+        before, at, after, smooth = zip(*parts, strict=True)
+        return cls(Points.join(before), Points.join(at), Points.join(after), np.concatenate(smooth))
+
+    def take(self, rows: np.ndarray) -> "Crossings":
+        before, at, after, smooth = self
+        return Crossings(before.take(rows), at.take(rows), after.take(rows), smooth[rows])
+
+
+class Event(NamedTuple):
+    """A bifurcation in one of some `Crossings`.
+
+    Attributes:
+        row: Which of them.
+        kind: Its name.
+        solution: The solution there.
+        angle: Of the critical multiplier.
+        supercritical: None where that has no meaning.
+        rank: Which it is, of several events of one kind at one point.
+        is_last: Beyond it the leg only repeats itself.
+    """
+
+    row: int
+    kind: str
+    solution: eqx.Module
+    angle: float
+    supercritical: bool | None = None
+    rank: int = 0
+    is_last: bool = False
+
+
+class AbstractKind(abc.ABC):
+    """Equations with one unknown too many, for each member of a batch.
+
+    Attributes:
+        name: What a branch consists of.
+        fixed: The values of the other parameters, for each member.
+        names: The varied parameters, which are the last entries of a solution.
+        low: The least values of the last entries. Any before the parameters are angles, whose
+            ends are resonances.
+        high: Their greatest values.
+        weights: Of the squares of the entries, in a length.
+        input_period: Of the forcing.
+        lanes: How many points `correct` solves in about the time of one.
+        dtype: That of the equations.
+    """
+
+    name: str
+    fixed: dict[str, np.ndarray]
+    names: tuple[str, ...]
+    low: Float[np.ndarray, " bounded"]
+    high: Float[np.ndarray, " bounded"]
+    weights: Float[np.ndarray, " size"]
+    input_period: int
+    lanes: int
+    dtype: np.dtype
+
+    @property
+    def rounding(self) -> float:
+        return float(np.finfo(self.dtype).eps)
+
+    @abc.abstractmethod
+    def correct(
+        self,
+        near: Points,
+        guess: Vectors,
+        normal: Vectors,
+        tolerance: Numbers,
+        patient: bool = False,
+    ) -> tuple[Points, Flags]:
+        """Solve the equations together with `normal @ (z - guess) = 0`, by Newton's method.
+
+        Args:
+            near: Neighbours, whose leg, place and memory the new points take over.
+            guess: Where to begin.
+            normal: The new tangents point to its side.
+            tolerance: Stop after a correction of this size, in units, or else at rounding.
+            patient: Go on even if the corrections do not shrink at once.
+
+        Returns:
+            The points, and which of them were solved.
+        """
+
+    @abc.abstractmethod
+    def levels(self, chain: Points) -> Float[np.ndarray, "count _"]:
+        """Smooth functions whose zeros are events, in falling order, at consecutive points."""
+
+    @abc.abstractmethod
+    def events(self, crossings: Crossings) -> list[Event]:
+        """Name what happens in each link."""
+
+    @abc.abstractmethod
+    def solutions(self, points: Points) -> eqx.Module:
+        """The points as users get them: a batch with one axis."""
+
+    def nearest_copy(self, goal: Vectors, here: Points) -> Vectors:
+        """Of the vectors that stand for the same solution as `goal`, the one nearest to `here`."""
+        return goal
+
+    def parameters(self, points: Points) -> dict[str, np.ndarray]:
+        """The values of all parameters at the points."""
+        varied = points.z[:, -len(self.names) :].T.astype(self.dtype)
+        fixed = {name: values[points.member] for name, values in self.fixed.items()}
+        return dict(zip(self.names, varied, strict=True)) | fixed
+
+    def holds(self, points: Points) -> Flags:
+        """Whether the points lie within the bounds, up to rounding."""
+        values = points.z[:, -len(self.low) :]
+        slack = points.grain[:, None] * (self.high - self.low)
+        return np.all((self.low - slack <= values) & (values <= self.high + slack), axis=1)
