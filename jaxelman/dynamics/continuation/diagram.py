@@ -112,7 +112,8 @@ def _are_alike(a: Bifurcation, b: Bifurcation) -> bool:
         return False
     first, second = (np.asarray(point.parameters[a.varied[0]]) for point in (a, b))
     apart = abs(first - second) / (a._site.width + abs(first))
-    return apart < np.finfo(first.dtype).eps ** 0.5 and _agree(a._site.exponents, b._site.exponents)
+    is_near = bool(apart < np.finfo(first.dtype).eps ** 0.5)
+    return is_near and _agree(a._site.exponents, b._site.exponents)
 
 
 def _repeats(a: Branch, b: Branch) -> bool:
