@@ -5,7 +5,7 @@ import sys
 
 BENCHMARKS = (
     "orbits training sweeps continuation delays delays_interfaces unroll roots design memory "
-    "fit trained reservoirs calls"
+    "proofs fit trained reservoirs calls"
 ).split()
 
 modules = ["pytest", *(f"benchmarks.{name}" for name in BENCHMARKS)]

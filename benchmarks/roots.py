@@ -126,14 +126,14 @@ def time_equilibria():
         print_row(name, len(found), found.stable.sum(), found.complete, found.boxes_examined, time)
 
 
-def train(seed):
-    """A 32-unit network fitted to a driven nonlinear oscillator."""
+def train(seed, network=None, steps=600):
+    """A network, by default an Elman one of 32 units, fitted to a driven nonlinear oscillator."""
     rng = np.random.default_rng(seed)
     inputs, outputs = rng.normal(size=(16, 100, 1)), np.zeros((16, 102, 1))
     for k in range(100):
         before, now = outputs[:, k], outputs[:, k + 1]
         outputs[:, k + 2] = 1.6 * now - 0.8 * before - 0.3 * np.tanh(now) ** 3 + 0.2 * inputs[:, k]
-    network = je.Elman(1, 32, 1, key=jax.random.key(seed))
+    network = je.Elman(1, 32, 1, key=jax.random.key(seed)) if network is None else network
     params, rest = eqx.partition(network, je.trainable(network))
     optimiser = optax.adam(1e-2)
 
@@ -145,7 +145,7 @@ def train(seed):
         updates, state = optimiser.update(grads(params), state)
         return (optax.apply_updates(params, updates), state), None
 
-    (params, _), _ = jax.lax.scan(update, (params, optimiser.init(params)), length=600)
+    (params, _), _ = jax.lax.scan(update, (params, optimiser.init(params)), length=steps)
     return eqx.combine(params, rest)
 
 

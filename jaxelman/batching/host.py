@@ -50,6 +50,13 @@ def as_host_array(
     return np.asarray(value, np.float64)
 
 
+def as_region(region: object, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Check the argument `region=(low, high)` of a search."""
+    if not (isinstance(region, tuple | list) and len(region) == 2):
+        raise ValueError(f"region is {region!r}, but (low, high) was expected")
+    return as_host_box("region", *region, size=size)
+
+
 def as_host_box(
     name: str, low: HostArrayLike, high: HostArrayLike, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +89,7 @@ def for_each_member(
     _require_concrete(f"an argument of {caller}", arguments)
     batch = Batch.of(**arguments)
     arrays = [
-        np.broadcast_to(array, batch.shape + array.shape[len(own) :])
+        (jnp if _is_key(array) else np).broadcast_to(array, batch.shape + array.shape[len(own) :])
         for array, own in zip(batch.arrays, batch.shapes, strict=True)
     ]
     results, shown = np.empty(batch.shape, object), 0.0
@@ -109,6 +116,10 @@ def report_progress(note: str, share: float = 0.0) -> None:
     """Say what the current member is at, and what share of its work is done, if that is known."""
     if (advance := _ADVANCE.get()) is not None:
         advance(note, share)
+
+
+def _is_key(array: jax.Array | np.ndarray) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _require_concrete(name: str, value: PyTree) -> None:

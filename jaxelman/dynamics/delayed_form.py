@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ..batching.host import rounding_of
+from ..core.checks import float_dtype
 from ..intervals.arithmetic import Flags, Interval
 from ..models.activations import Activations
 from ..models.delayed import AbstractDelayedNetwork
@@ -47,7 +48,7 @@ class DelayedForm:
             arrays = (*network.synapses, network.decay, network.bias)
             weights, delays, decay, bias = (np.asarray(array, np.float64) for array in arrays)
         rounding = rounding_of(network)
-        activations = network.activation.with_rounding(rounding)
+        activations = network.activation.for_proofs(float_dtype(network), rounding)
         return cls(weights, np.where(weights == 0, 0, delays), decay, bias, activations, rounding)
 
     @property

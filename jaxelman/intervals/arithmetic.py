@@ -133,6 +133,15 @@ class Interval:
         low = move(self.low)
         return Interval(low, low if self.low is self.high else move(self.high))
 
+    def reshape(self, *shape: int) -> "Interval":
+        return self.rearranged(lambda end: end.reshape(shape))
+
+    def tile(self, *repeats: int) -> "Interval":
+        return self.rearranged(lambda end: np.tile(end, repeats))
+
+    def roll(self, shift: int, axis: int) -> "Interval":
+        return self.rearranged(lambda end: np.roll(end, shift, axis))
+
     def copy(self) -> "Interval":
         return Interval(self.low.copy(), self.high.copy())
 

@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ..core.clusters import clusters, near_pairs
+from ..core.clusters import Indices, clusters, near_pairs
 from .arithmetic import Interval
 
-Points = Float[np.ndarray, "K n"]
+Points = Float[np.ndarray, "K _"]
 
 # The search ends after giving up on this many boxes, as it would never cover a continuum of zeros.
 _MOST_GIVEN_UP = 20_000
@@ -25,6 +25,10 @@ _OVERLAP = 1.1
 _INFLATION, _INFLATIONS = 2.0, 3
 # An enclosure is narrowed for as long as some side shrinks to this share, and at most so often.
 _STILL_SHRINKING, _MOST_NARROWINGS = 0.99, 200
+# A cut is placed by this many bisections. They are off centre, since symmetric networks rest at 0.
+_CUT_BISECTIONS, _OFF_CENTRE = 6, 0.487
+# Sides this short, relative to their place, are not cut.
+SHORTEST_SIDE = 1e-10
 
 
 @runtime_checkable
@@ -129,8 +133,8 @@ def isolate_by_inflation(
     return IsolatedZeros.join(found, boxes.shape[-1]), passed
 
 
-def merge(zeros: IsolatedZeros) -> tuple[Interval, bool]:
-    """Keep one enclosure for each zero. Also say whether all that overlap are proved the same."""
+def merge(zeros: IsolatedZeros) -> tuple[Indices, bool]:
+    """The first enclosure of each zero. Also say whether all that overlap are proved the same."""
     enclosures, unique_in = zeros
     # Of two boxes that overlap, the larger reaches the other's centre within its own diameter.
     i, j = near_pairs(enclosures.centre, 2.001 * enclosures.radius.max(-1))
@@ -138,7 +142,23 @@ def merge(zeros: IsolatedZeros) -> tuple[Interval, bool]:
     i, j = i[overlap], j[overlap]
     same = enclosures[i].within(unique_in[j]).all(-1) | enclosures[j].within(unique_in[i]).all(-1)
     firsts, _ = clusters((i, j), len(enclosures))
-    return enclosures[firsts], bool(same.all())
+    return firsts, bool(same.all())
+
+
+def cut_evenly(
+    boxes: Interval, sides: Indices, effect: Callable[[Interval], np.ndarray]
+) -> Interval:
+    """Cut each box in two across one side, where the halves of that side have equal `effect`."""
+    chosen = np.arange(len(boxes)), sides
+    side = boxes[chosen]
+    low, high = side.low, side.high
+    for _ in range(_CUT_BISECTIONS):
+        cut = (1 - _OFF_CENTRE) * low + _OFF_CENTRE * high
+        left, right = effect(Interval(np.stack([side.low, cut]), np.stack([cut, side.high])))
+        low, high = np.where(left < right, cut, low), np.where(left < right, high, cut)
+    lower, upper = boxes.copy(), boxes.copy()
+    lower.high[chosen] = upper.low[chosen] = np.clip(low / 2 + high / 2, side.low, side.high)
+    return Interval.concatenate([lower, upper])
 
 
 def _pop(stack: list[Interval], count: int) -> Interval:

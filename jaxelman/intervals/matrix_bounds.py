@@ -7,10 +7,21 @@ positive definiteness", 2006).
 """
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Bool, Float, Inexact
 from scipy.sparse.csgraph import connected_components
 
-from .arithmetic import EPSILON, TINY, Flags, Floats, Interval, above, length_above, product_above
+from .arithmetic import (
+    EPSILON,
+    TINY,
+    Flags,
+    Floats,
+    Interval,
+    above,
+    down,
+    length_above,
+    product_above,
+)
 
 Matrices = Inexact[np.ndarray, "*batch n n"]
 
@@ -20,6 +31,8 @@ _BADLY_SCALED = 1e9
 _NODA_STEPS = 60
 # Squares of norms beyond this may overflow.
 _LARGEST_NORM = 1e100
+# LAPACK's general inverse is quicker than halving on smaller blocks.
+_LEAST_BLOCK = 16
 
 
 def strong_components(links: Bool[np.ndarray, "n n"]) -> list[np.ndarray]:
@@ -43,6 +56,11 @@ def approximate_solve(matrices: Matrices, right: np.ndarray) -> np.ndarray:
 def approximate_inverse(matrices: Matrices) -> Matrices:
     """`numpy.linalg.inv`, with NaN for each singular matrix."""
     return approximate_solve(matrices, np.eye(matrices.shape[-1]))
+
+
+def block_diagonal(blocks: Interval | np.ndarray) -> Interval:
+    """The matrix with this stack of matrices along its diagonal."""
+    return Interval.of(blocks).rearranged(lambda end: np.asarray(scipy.linalg.block_diag(*end)))
 
 
 def growth_bound(gains: Matrices, weights: Float[np.ndarray, "*batch n"]) -> Floats:
@@ -154,3 +172,59 @@ def norm_bound(matrices: Interval) -> Floats:
     if not is_positive_definite(square[..., None, None] * np.eye(gram.shape[-1]) - gram):
         return crude
     return above(np.sqrt(square) + length_above(matrices.radius, (-2, -1)), 2)
+
+
+def product_norm_bound(*factors: np.ndarray) -> Floats:
+    """An upper bound on the 2-norm of a product M of nonnegative matrices, without forming it.
+
+    It is the bound of Collatz and Wielandt for `Mᵀ M`, after a step of the power method.
+    """
+
+    def apply(weights: np.ndarray) -> np.ndarray:
+        for factor in [*factors[::-1], *(factor.mT for factor in factors)]:
+            weights = product_above(factor, weights)
+        return weights
+
+    weights = apply(np.ones((factors[-1].shape[-1], 1)))
+    weights = np.maximum(weights / weights.max(-2, keepdims=True), 1 / _LARGEST_NORM)
+    return above(np.sqrt((apply(weights) / weights).max((-2, -1))), 2)
+
+
+def gram_bound(matrices: np.ndarray) -> np.ndarray:
+    """An upper bound on `|Mᵀ M|`, entry by entry."""
+    lengths = length_above(matrices, -2)
+    rounding = ((matrices.shape[-2] + 2) * EPSILON * lengths)[..., None] * lengths[..., None, :]
+    return above(abs(matrices.mT @ matrices) + rounding, 3)
+
+
+def lengths_within(gram: np.ndarray, radii: np.ndarray) -> Floats:
+    """Bound `|M x|` for all x with `|x| <= r` in each entry, for each column r of `radii`.
+
+    `gram` is the `gram_bound` of M.
+    """
+    largest = radii.max(-2, keepdims=True) + TINY  # so that small squares do not underflow
+    shares = above(radii / largest, 1)
+    squares = above((shares * (gram @ shares)).sum(-2), 2 * gram.shape[-1] + 1)
+    return above(np.sqrt(squares) * largest[..., 0, :], 2)
+
+
+def triangular_inverse(upper: Matrices) -> Matrices:
+    """Approximate the inverses of upper triangular matrices, by halves."""
+    half = upper.shape[-1] // 2
+    if half < _LEAST_BLOCK:
+        return approximate_inverse(upper)
+    inverse = np.zeros_like(upper)
+    first = inverse[..., :half, :half] = triangular_inverse(upper[..., :half, :half])
+    last = inverse[..., half:, half:] = triangular_inverse(upper[..., half:, half:])
+    inverse[..., :half, half:] = -(first @ upper[..., :half, half:]) @ last
+    return inverse
+
+
+def solution_bound(
+    gains: Float[np.ndarray, "n n"], forcing: Float[np.ndarray, " n"]
+) -> Float[np.ndarray, " n"]:
+    """Bound any nonnegative x with `x <= gains @ x + forcing`."""
+    holds, weights = m_matrix_test(gains)
+    if not holds:
+        return np.full(len(forcing), np.inf)
+    return above((forcing / weights).max() / down(1 - growth_bound(gains, weights)) * weights, 3)

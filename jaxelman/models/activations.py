@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import SupportsIndex
 
@@ -11,9 +12,15 @@ import numpy as np
 import wadler_lindig
 from jaxtyping import Array, ArrayLike
 
+from ..batching.host import rounding_of
 from ..core.contexts import standard_modes
-from ..intervals.arithmetic import LIBRARY_ERROR, TINY, Floats, Interval, down, quietly, up
-from ..intervals.sampling import find_violation
+from ..intervals import elementary
+from ..intervals.arithmetic import LIBRARY_ERROR, Floats, Interval, down, quietly, up
+from ..intervals.jaxprs.curves import Curve
+from ..intervals.jaxprs.enclosure import FunctionEnclosure
+from ..intervals.jaxprs.listing import NoEnclosure
+from ..intervals.sampling import Enclosure, find_violation
+from .activation_sums import WeightedSum
 
 # Maps the ends (low, high) of intervals to the ends of a range on each.
 Range = Callable[[Floats, Floats], tuple[ArrayLike, ArrayLike]]
@@ -24,8 +31,9 @@ Numbers = Sequence[int | float] | ArrayLike
 class Activation:
     """A function of one number, applied to each entry of an array.
 
-    Proofs know it only through the facts given here. `from_named` derives them for a function such
-    as tanh(2x). The two ranges take NumPy arrays `(low, high)`, whose entries may be infinite.
+    Proofs read the ranges of its values and slopes from the function itself. State them only if it
+    uses something that cannot be enclosed, or to give sharper ones. The two ranges take NumPy
+    arrays `(low, high)`, whose entries may be infinite.
 
     Args:
         name: What reports call it.
@@ -95,7 +103,7 @@ class Activation:
         if numbers.ndim > 2 or not (numbers.size and is_finite):
             raise ValueError("gain, shift, scale and offset must be finite numbers, or flat lists")
         terms = tuple(map(tuple, numbers.T.tolist()))
-        return _WeightedSum(_as_activation("name", name), terms, float(offset)).as_activation()
+        return _from_sum(WeightedSum(_as_activation("name", name), terms, float(offset)))
 
     @quietly()
     def values(self, z: Interval) -> Interval:
@@ -147,18 +155,6 @@ class Activation:
         return self  # a copy of its function would be another function to jit
 
 
-def _increasing(function: Callable[[Floats], Floats], underflow: float = 0.0) -> Range:
-    return lambda low, high: (function(low) - underflow, function(high) + underflow)
-
-
-def _bell(slope: Callable[[Floats], Floats]) -> Range:
-    """The slope range of a function whose slope is even and falls away from zero."""
-    return lambda low, high: (
-        np.maximum(slope(np.maximum(-low, high)) - TINY, 0),
-        slope(np.maximum(np.maximum(low, -high), 0)) + TINY,
-    )
-
-
 def _ramp(name: str, function: Callable[[Array], Array], start: float, end: float) -> Activation:
     """A function that clips to [start, end]. At a kink it has both slopes."""
 
@@ -166,34 +162,26 @@ def _ramp(name: str, function: Callable[[Array], Array], start: float, end: floa
         inside = ((low > start) | (start == -math.inf)) & ((high < end) | (end == math.inf))
         return 1.0 * inside, 1.0 * ((high >= start) & (low <= end))
 
-    value_range = _increasing(lambda z: np.clip(z, start, end))
+    def value_range(low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        return np.clip(low, start, end), np.clip(high, start, end)
+
     return Activation(name, function, (start, end), slope_range, value_range, range_error=0.0)
 
 
-def _logistic_slope(distance: Floats) -> Floats:
-    decayed = np.exp(-distance)
-    return decayed / np.square(1 + decayed)
+def _sigmoid(
+    name: str, function: Callable[[Array], Array], least: int, values: Enclosure, slopes: Enclosure
+) -> Activation:
+    def on_ends(enclosure: Enclosure) -> Range:
+        return lambda low, high: operator.attrgetter("low", "high")(enclosure(Interval(low, high)))
+
+    return Activation(name, function, (least, 1), on_ends(slopes), on_ends(values), range_error=0.0)
 
 
 NAMED = {
     activation.name: activation
     for activation in (
-        Activation(
-            "tanh",
-            jnp.tanh,
-            (-1, 1),
-            _bell(lambda z: 4 * _logistic_slope(2 * z)),
-            _increasing(np.tanh, TINY),
-            LIBRARY_ERROR,
-        ),
-        Activation(
-            "sigmoid",
-            jax.nn.sigmoid,
-            (0, 1),
-            _bell(_logistic_slope),
-            _increasing(lambda z: 1 / (1 + np.exp(-z)), TINY),
-            LIBRARY_ERROR,
-        ),
+        _sigmoid("tanh", jnp.tanh, -1, elementary.tanh, elementary.tanh_slope),
+        _sigmoid("sigmoid", jax.nn.sigmoid, 0, elementary.logistic, elementary.logistic_slope),
         _ramp("relu", jax.nn.relu, 0.0, math.inf),
         _ramp("identity", jax.nn.identity, -math.inf, math.inf),
         _ramp("saturating", jax.nn.hard_tanh, -1.0, 1.0),
@@ -205,93 +193,49 @@ def _is_built_in(kind: Activation) -> bool:
     return type(kind) is Activation and NAMED.get(kind.name) == kind
 
 
-@dataclasses.dataclass(frozen=True)
-class _WeightedSum:
-    """`offset + Σ scale * base(gain * x + shift)`, with a `(scale, gain, shift)` in each term.
-
-    Its ranges hold for all numbers within a relative `rounding` of these.
-    """
-
-    base: Activation
-    terms: tuple[tuple[float, float, float], ...]
-    offset: float
-    rounding: float = 0.0
-
-    @quietly()
-    def as_activation(self) -> Activation:
-        base = self.base
-        # From the base's fixed bounds: its ranges may close over values that change later.
-        extent = self._add_up([Interval(*np.array(base.bounds))] * len(self.terms))
-        activation = Activation(
-            self._name(),
-            self._function,
-            (np.fmax(extent.low, -np.inf), np.fmin(extent.high, np.inf)),
-            None if base.slope_range is None else self._slope_range,
-            None if base.value_range is None else self._value_range,
-            range_error=0.0,
-        )
-        scale, gain, shift = zip(*self.terms, strict=True)
-        object.__setattr__(activation, "recipe", (base, gain, shift, scale, self.offset))
-        return activation
-
-    def _function(self, x: Floats) -> Floats:
-        total = self.offset
-        for scale, gain, shift in self.terms:
-            total = total + scale * self.base.function(gain * x + shift)
-        return total
-
-    def _value_range(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        total = self._add_up([self.base.values(z) for z in self._arguments(low, high)])
-        return total.low, total.high
-
-    def _slope_range(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        total, rises, falls = Interval.of(0), True, True
-        for (scale, gain, _), z in zip(self.terms, self._arguments(low, high), strict=True):
-            slopes = self.base.slopes(z)
-            total = total + slopes * self._typed(gain) * self._typed(scale)
-            sign = np.sign(scale) * np.sign(gain)
-            rises = rises & (slopes.low >= 0 if sign >= 0 else slopes.high <= 0)
-            falls = falls & (slopes.high <= 0 if sign >= 0 else slopes.low >= 0)
-        # Outward rounding carries an end at 0 across it, which would hide that the sum is monotone.
-        return (
-            np.where(rises, np.fmax(total.low, 0), total.low),
-            np.where(falls, np.fmin(total.high, 0), total.high),
-        )
-
-    def _typed(self, number: float) -> Interval:
-        return Interval.relative(number, self.rounding)
-
-    def _arguments(self, low: Floats, high: Floats) -> list[Interval]:
-        z = Interval(low, high)
-        return [z * self._typed(gain) + self._typed(shift) for _, gain, shift in self.terms]
-
-    def _add_up(self, values: list[Interval]) -> Interval:
-        total = self._typed(self.offset)
-        for (scale, _, _), value in zip(self.terms, values, strict=True):
-            total = total + value * self._typed(scale)
-        return total
-
-    def _name(self) -> str:
-        def times(factor: float, text: str) -> str:
-            return text if factor == 1 else f"{factor:g} {text}"
-
-        def plus(number: float) -> str:
-            return f" + {number:g}" if number else ""
-
-        base = f"[{self.base}]" if self.base.recipe else str(self.base)
-        terms = (
-            times(scale, f"{base}({times(gain, 'x')}{plus(shift)})")
-            for scale, gain, shift in self.terms
-        )
-        return (" + ".join(terms) + plus(self.offset)).replace("+ -", "- ")
+def _from_sum(total: WeightedSum) -> Activation:
+    base = total.base
+    slope_range = None if base.slope_range is None else total.slope_range
+    value_range = None if base.value_range is None else total.value_range
+    activation = Activation(
+        total.name(), total.function, total.bounds, slope_range, value_range, 0.0
+    )
+    scale, gain, shift = zip(*total.terms, strict=True)
+    object.__setattr__(activation, "recipe", (base, gain, shift, scale, total.offset))
+    return activation
 
 
-def _with_rounding(kind: Activation, rounding: float) -> Activation:
-    if kind.recipe is None:
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class _Completed(Activation):
+    """An activation whose missing ranges were read from its jaxpr, unless it has an obstacle."""
+
+    states_facts: bool = False
+    obstacle: str = ""
+
+
+def _for_proofs(kind: Activation, vector: jax.ShapeDtypeStruct, rounding: float) -> Activation:
+    if kind.recipe is not None:
+        base, gain, shift, scale, offset = kind.recipe
+        terms = tuple(zip(scale, gain, shift, strict=True))
+        return _from_sum(WeightedSum(_for_proofs(base, vector, rounding), terms, offset, rounding))
+    if kind.slope_range and kind.value_range:
         return kind
-    base, gain, shift, scale, offset = kind.recipe
-    terms = tuple(zip(scale, gain, shift, strict=True))
-    return _WeightedSum(_with_rounding(base, rounding), terms, offset, rounding).as_activation()
+    ranges, obstacle = (kind.slope_range, kind.value_range), ""
+    try:
+        function = FunctionEnclosure.of(kind.function, vector)
+        precisions = [np.zeros((), dtype) for dtype in function.dtypes]
+        curve = Curve.of(function.with_rounding(max(rounding, rounding_of(precisions))))
+        ranges = kind.slope_range or curve.slope_range, kind.value_range or curve.value_range
+    except NoEnclosure as error:
+        obstacle = str(error)
+    facts = kind.bounds, ranges[0], ranges[1], kind.range_error
+    return _Completed(kind.name, kind.function, *facts, _states_facts(kind), obstacle)
+
+
+def _states_facts(kind: Activation) -> bool:
+    if isinstance(kind, _Completed):
+        return kind.states_facts
+    return bool(kind.slope_range or kind.value_range or np.isfinite(kind.bounds).any())
 
 
 def _innermost(kind: Activation) -> Activation:
@@ -356,9 +300,13 @@ class Activations:
         used, choice = np.unique(np.asarray(self.choice, int)[neurons], return_inverse=True)
         return Activations(tuple(self.kinds[index] for index in used), tuple(choice.tolist()))
 
-    def with_rounding(self, rounding: float) -> "Activations":
-        """The same, with facts that survive this relative error in the numbers of `from_named`."""
-        kinds = tuple(_with_rounding(kind, rounding) for kind in self.kinds)
+    def for_proofs(self, dtype: np.dtype, rounding: float = 0.0) -> "Activations":
+        """The same, with the facts that were not stated read from each function as it is now.
+
+        They survive a relative error of `rounding` in its numbers, and in those of `from_named`.
+        """
+        vector = jax.ShapeDtypeStruct((len(self.choice),), dtype)
+        kinds = tuple(_for_proofs(kind, vector, rounding) for kind in self.kinds)
         return Activations(kinds, self.choice)
 
     def missing_facts(self, *facts: str) -> str:
@@ -369,14 +317,14 @@ class Activations:
         """
         own = [kind for kind in map(_innermost, self.kinds) if not _is_built_in(kind)]
         # All are tried, since a certificate still reports on the loops that lack nothing.
-        for kind in own:
-            if kind.slope_range or kind.value_range:
-                _try_facts(kind)
+        for kind in filter(_states_facts, own):
+            _try_facts(kind)
         for kind in own:
             if missing := [fact for fact in facts if getattr(kind, fact) is None]:
+                cause = f", as it uses {kind.obstacle}" if isinstance(kind, _Completed) else ""
                 return (
-                    f"the activation {kind} has no known bounds: wrap it in an Activation with "
-                    f"{' and '.join(missing)}, or build it with Activation.from_named"
+                    f"the activation {kind} has no known bounds{cause}: wrap it in an Activation "
+                    f"with {' and '.join(missing)}"
                 )
         return ""
 

@@ -4,6 +4,7 @@ Besides its equations, a class may declare these, each under a fixed name:
 
     as_layered           its form for proofs and plots: the same network as a graph of layers
     with_graph_arrays    the way back from that form, with other weights and biases
+    gated_layers         its GRU or LSTM layers, for proofs, or () if they are not the usual ones
     paper_layers         the loops to which the Elman paper's assumptions apply
     paper_fields         the fields to which the MAM paper's hypotheses apply
     linear_loop          the matrix of a linear feedback loop, for one network, or None

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ..batching.host import rounding_of
+from ..core.checks import float_dtype
 from ..intervals.arithmetic import Interval, above
 from ..models.activations import Activations, as_activations
 from ..models.base import AbstractNetwork
@@ -85,6 +86,19 @@ class Feedback(NamedTuple):
         F[leaks] = Interval(factors.low, np.minimum(factors.high, np.nextafter(1, 0)))
         H, E = (Interval.relative(weights, rounding) for weights in (self.H, self.E))
         return Feedback(F, Interval.of(self.G), H, E, self.depth)
+
+    def through(self, neurons: np.ndarray, rounding: float) -> "Feedback":
+        """The `ranges` with only these neurons. All the others must have the slope 1."""
+        ranges, slopes = self.ranges(rounding), np.ones(len(self.E))
+        if len(neurons) == len(slopes):
+            return ranges
+        slopes[neurons], among = 0, np.ix_(neurons, neurons)
+        F, G, H, E, _ = ranges.absorb(Interval.of(slopes))
+        links = self.each(lambda matrix: 1.0 * (matrix != 0)).absorb(slopes).E[among]
+        depth, is_reached = 1, links.any(1)
+        while is_reached.any():
+            depth, is_reached = depth + 1, links @ is_reached > 0
+        return Feedback(F, G[:, neurons], H[neurons], E[among], depth)
 
     def magnitudes(self, rounding: float) -> "Feedback":
         """The greatest absolute values in those intervals."""
@@ -160,21 +174,23 @@ class StepForm:
         inside = {name for names in self.graph.split.cores for name in names}
         return np.r_[(slice(0), *(s for name, s in self.graph.spans.items() if name not in inside))]
 
-    def step(
-        self, states: np.ndarray, inputs: np.ndarray, rounding: float
-    ) -> tuple[Interval, Interval]:
-        """Enclose the next states, and the neurons' inputs z, for rows of states and inputs.
-
-        The weights and the inputs range over a relative `rounding`.
-        """
-        F, G, H, E, depth = self.feedback.ranges(rounding)
-        B, bias, u = (Interval.relative(array, rounding) for array in (self.B, self.bias, inputs))
+    def net_inputs(self, states: np.ndarray, inputs: np.ndarray) -> Interval:
+        """Enclose the neurons' inputs z, for rows of states and inputs."""
+        _, _, H, E, depth = self.ranges
+        B, bias, u = (Interval.relative(x, self.rounding) for x in (self.B, self.bias, inputs))
         given = Interval.concatenate([Interval.of(states), u], -1)
         z = drive = given @ Interval.concatenate([H, B], -1).mT + bias
         for _ in range(depth - 1):  # each pass makes one more stage of layers right
             z = drive + self.activations.values(z) @ E.mT
+        return z
+
+    def step(self, states: np.ndarray, inputs: np.ndarray) -> Interval:
+        """Enclose the next states, likewise."""
+        F, G, *_ = self.ranges
+        u = Interval.relative(inputs, self.rounding)
+        given = Interval.concatenate([Interval.of(states), u], -1)
         kept = given @ Interval.concatenate([F, Interval.of(self.U)], -1).mT
-        return kept + self.activations.values(z) @ G.mT, z
+        return kept + self.activations.values(self.net_inputs(states, inputs)) @ G.mT
 
 
 def require_provable(caller: str, network: object, others: str = "") -> None:
@@ -185,9 +201,9 @@ def require_provable(caller: str, network: object, others: str = "") -> None:
     expected = f"an Elman, OHFElman, Reservoir, LayeredNetwork or AbstractGraphNetwork{others}"
     if isinstance(network, AbstractNetwork) or callable(network):
         raise TypeError(
-            f"{caller} cannot look inside a {type(network).__name__}: a proof needs the weights "
-            f"and the bounds of each activation, which a wrapped step hides. Give it {expected}. "
-            "floquet tells an orbit's stability without proof"
+            f"{caller} cannot look inside a {type(network).__name__}: for every input, a proof "
+            f"needs the weights, which a wrapped step hides. Give it {expected}. certify_orbit "
+            "and find_orbits(prove=True) take any network"
         )
     raise TypeError(f"network is a {type(network).__name__}, but {expected} was expected")
 
@@ -199,7 +215,9 @@ def graph_of(network: Provable) -> LayeredNetwork:
     return layered
 
 
-def step_form(network: Provable, xp: ModuleType, dtype: np.dtype) -> StepForm:
+def step_form(
+    network: Provable, xp: ModuleType, dtype: np.dtype, rounding: float = 0.0
+) -> StepForm:
     """Read one network, with no batch axes, into arrays of the namespace `xp`."""
     layered = graph_of(network)
     graph, sizes = layered.graph, layered.graph.sizes
@@ -232,7 +250,8 @@ def step_form(network: Provable, xp: ModuleType, dtype: np.dtype) -> StepForm:
                     whole = whole.at[place].set(block)
         return whole
 
-    kinds = [kind for name in names for kind in graph.activations[name].per_neuron]
+    each = (graph.activations[name].for_proofs(float_dtype(layered), rounding) for name in names)
+    kinds = [kind for activations in each for kind in activations.per_neuron]
     square = (matrix(rows, columns) for rows in (state, neurons) for columns in (state, neurons))
     return StepForm(
         Feedback(*square, depth=_depth(graph, names)),
@@ -242,6 +261,7 @@ def step_form(network: Provable, xp: ModuleType, dtype: np.dtype) -> StepForm:
         activations=as_activations("activation", kinds, len(kinds)),
         layers={name: np.r_[span] for (name, _), span in _spans(neurons, sizes).items()},
         graph=graph,
+        rounding=rounding,
     )
 
 
@@ -253,9 +273,7 @@ def host_form(network: Provable) -> StepForm:
         layered = graph_of(network)
     rounding = rounding_of(network, layered)
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        form = step_form(layered, np, np.dtype(np.float64))
-    activations = form.activations.with_rounding(rounding)
-    return dataclasses.replace(form, activations=activations, rounding=rounding)
+        return step_form(layered, np, np.dtype(np.float64), rounding)
 
 
 def _spans(keys: list[tuple[str, int]], sizes: dict[str, int]) -> dict[tuple[str, int], slice]:

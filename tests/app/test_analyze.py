@@ -61,6 +61,13 @@ def test_a_saved_model_takes_its_input_from_a_file(command, tmp_path):
     assert "u.csv: 2 steps of 1 input" in command("analyze", model, "--inputs", inputs).out
 
 
+def test_a_small_networks_orbits_are_counted(command, tmp_path):
+    (path := tmp_path / "a.toml").write_text("A = 2\nB = 1\ninputs = [0.1]")
+    assert "exactly 3 orbits of period 1, 2 of them stable" in command("analyze", path).out
+    count = analyze(command, "ohf")["orbit_count"]
+    assert count == {"period": 3, "orbits": 1, "stable": 1, "complete": True}
+
+
 def test_no_orbit_is_a_failure_with_a_reason(command, tmp_path):
     (path := tmp_path / "a.toml").write_text('A = 1\nB = 1\nactivation = "linear"\ninputs = [3, 0]')
     outcome = command("analyze", path, "--json")

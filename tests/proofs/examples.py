@@ -1,6 +1,7 @@
 """The examples of the Elman paper, and random networks of every kind."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxelman as je
@@ -30,6 +31,61 @@ def example_2():
 
 def neuron(weight, **options):
     return je.Elman.from_weights([[weight]], [[1.0]], **options)
+
+
+def opaque(function):
+    """The same function, behind a primitive that the proofs cannot enclose."""
+    return lambda x: function(jnp.sort(x[..., None])[..., 0])
+
+
+def henon(a=1.4):
+    return je.from_step(lambda s, u: (jnp.stack([1 - a * s[0] ** 2 + s[1], 0.3 * s[0]]), s), [0, 0])
+
+
+def gated(kind, size, seed, gain, layers=1, projection=0):
+    """A GRU or an LSTM with one input, from PyTorch's arrays."""
+    rng, rows, arrays = np.random.default_rng(seed), (3 if kind == "GRU" else 4) * size, {}
+    shown = projection or size
+    for layer in range(layers):
+        shapes = {"weight_ih": (rows, shown if layer else 1), "weight_hh": (rows, shown)}
+        shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+        shapes |= {"weight_hr": (shown, size)} if projection else {}
+        for name, shape in shapes.items():
+            scale = gain / np.sqrt(shown) if name == "weight_hh" else 0.5
+            arrays[f"{name}_l{layer}"] = scale * rng.normal(size=shape)
+    return je.from_torch(arrays)
+
+
+# Functions of two vectors, in NumPy or in JAX. Some have kinks, and some jump.
+PIECES = [
+    lambda xp, x, y: xp.tanh(2 * x) + 0.3 * y,
+    lambda xp, x, y: xp.sin(2 * x + y),
+    lambda xp, x, y: x * xp.tanh(y),
+    lambda xp, x, y: x / (1 + y * y),
+    lambda xp, x, y: xp.exp(-(x**2)) - 0.2 * y,
+    lambda xp, x, y: xp.log(1 + x**2) - xp.sqrt(0.1 + y**2),
+    lambda xp, x, y: xp.maximum(x, y),
+    lambda xp, x, y: 1 - abs(x),
+    lambda xp, x, y: xp.where(x > 0, x, 0.2 * x),
+    lambda xp, x, y: xp.where(x > y, 0.5 * x, y + 0.3),
+    lambda xp, x, y: x + (1 + xp.tanh(3 * y)) / 2 * (y - x),
+    lambda xp, x, y: (x - y.mean(-1, keepdims=True)) / xp.sqrt(0.5 + y.var(-1, keepdims=True)),
+]
+
+
+def random_program(seed, size=2):
+    """A network made of three random pieces, and its step on rows of states in NumPy."""
+    rng = np.random.default_rng(seed)
+    pieces = rng.choice(len(PIECES), 3)
+    weights, drives = 0.9 * rng.normal(size=(3, size, size)), 0.4 * rng.normal(size=(3, size))
+
+    def step(state, u, xp=np):
+        value = state
+        for piece, weight, drive in zip(pieces, weights, drives, strict=True):
+            value = PIECES[piece](xp, value @ weight + drive * u, state)
+        return value
+
+    return je.from_step(lambda state, u: (step(state, u, jnp), state), np.zeros(size)), step
 
 
 def random_network(kind, seed, gain):

@@ -11,7 +11,7 @@ import pytest
 import jaxelman as je
 from jaxelman.intervals.arithmetic import Interval
 from tests.mam_reference import POINTS, paper_mam
-from tests.proofs.examples import INPUTS, example_2, neuron
+from tests.proofs.examples import INPUTS, example_2, neuron, opaque
 
 from_named, delayed = je.Activation.from_named, je.DelayedNetwork.from_weights
 SHARES = np.arange(1, 100) / 100
@@ -200,7 +200,9 @@ def test_facts_that_a_changed_closure_has_outdated_are_refused():
 
 def test_false_facts_are_found_behind_an_activation_without_any():
     steep = je.Activation("steep", lambda x: jnp.tanh(9 * x), (-1, 1), lambda *_: (0, 1))
-    network = je.OHFElman.from_weights(*[[[0.5]]] * 4, activation=jnp.sin, output_activation=steep)
+    network = je.OHFElman.from_weights(
+        *[[[0.5]]] * 4, activation=opaque(jnp.sin), output_activation=steep
+    )
     with pytest.raises(ValueError, match="slope_range"):
         je.certify(network)
 

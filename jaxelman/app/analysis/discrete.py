@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ...core.results import Reason
+from ...dynamics.arguments import state_size
 from ...dynamics.attractors.attractor import Regime
 from ...dynamics.attractors.regimes import follow
 from ...dynamics.orbits.orbit import Orbit
@@ -18,7 +19,7 @@ from ...models.offers import has_graph, offers
 from ...proofs.certify import certify
 from ...proofs.contraction.certificate import Certificate
 from ...proofs.orbits.certificate import OrbitCertificate, certify_orbit
-from ...proofs.step_form import Provable
+from .counting import OrbitCount, count_orbits
 from .output import MAX_ROWS, complex_text, decimals, omitted, table
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class DiscreteAnalysis:
     spectrum: Spectrum | None
     certificate: Certificate | None
     orbit_certificate: OrbitCertificate | None
+    count: OrbitCount | None
     notes: list[str]
     instead: str  # what the run from rest does, if it does not settle on the orbit
 
@@ -48,20 +50,20 @@ class DiscreteAnalysis:
     ) -> Self:
         orbit = periodic_orbit(network, inputs, guess)
         spectrum = floquet(network, inputs, orbit) if orbit.success else None
-        certificate, orbit_certificate, notes = None, None, []
+        certificate, orbit_certificate, count, notes = None, None, None, []
         is_reached = spectrum is not None and orbit.settled and spectrum.exponents[0] <= 0
         instead = "" if is_reached or guess is not None else _run_from_rest(network, inputs)
-        if prove and has_graph(network):
-            certificate = certify(network, len(inputs))
+        if prove:
+            certificate = certify(network, len(inputs), input_bound=abs(inputs).max(0))
+            count = count_orbits(network, inputs, certificate)
             if len(inputs) * _width(network) ** 2 > MAX_PROOF_ENTRIES:
                 notes.append(
                     "The orbit is too large to prove here: call certify_orbit from Python."
                 )
             elif orbit.success:
                 orbit_certificate = certify_orbit(network, inputs, orbit)
-        elif prove:
-            notes.append("There is no certificate, since the proofs do not cover gated cells.")
-        return cls(network, inputs, orbit, spectrum, certificate, orbit_certificate, notes, instead)
+        proofs = certificate, orbit_certificate, count
+        return cls(network, inputs, orbit, spectrum, *proofs, notes, instead)
 
     @property
     def failure(self) -> str:
@@ -97,13 +99,14 @@ class DiscreteAnalysis:
             "stable": spectrum and spectrum.stable,
             "certificate": self.certificate,
             "orbit_certificate": self.orbit_certificate,
+            "orbit_count": self.count,
             "notes": [self.instead, *self.notes] if self.instead else self.notes,
         }
 
     def text(self) -> str:
         found = [self._orbit_text(), _spectrum_text(self.spectrum)] if self.spectrum else []
         head = [self.network.summary(), self.instead or None]
-        parts = [*head, *found, self.certificate, self.orbit_certificate, *self.notes]
+        parts = [*head, *found, self.certificate, self.orbit_certificate, self.count, *self.notes]
         return "\n\n".join(str(part) for part in parts if part is not None)
 
     def draw(self, figure: "Figure") -> None:
@@ -167,8 +170,10 @@ def _run_from_rest(network: AbstractNetwork, inputs: np.ndarray) -> str:
     return f"The run from rest does not settle on an orbit of period {period}: it {end}."
 
 
-def _width(network: Provable) -> int:
+def _width(network: AbstractNetwork) -> int:
     """The size of the state, or the number of neurons if that is greater."""
+    if not has_graph(network):
+        return state_size(network)
     layered = network.as_layered()
     layers = layered.layers.values()
     return max(len(layered.rest_state), sum(layer.size for layer in layers))

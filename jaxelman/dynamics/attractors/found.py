@@ -14,7 +14,7 @@ _ROWS_SHOWN = 32
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Orbits(Sequence[Orbit]):
-    """The orbits that a search found: stable ones first, then by period. There may be more.
+    """The orbits that a search found: stable ones first, then by period.
 
     Attributes:
         orbits: Each over its least period that is a multiple of the input's.
@@ -27,6 +27,13 @@ class Orbits(Sequence[Orbit]):
         continuum: Whether each stands for a whole curve or surface of orbits, such as a line
             attractor.
         elsewhere: The shares of the other starts, by the regime of their runs.
+        complete: True if it is proved that no other orbit of these periods stays in `region`.
+        reason: Why the list is not proved complete.
+        low: With `high`, for each orbit a box of flat states that is proved to hold a true orbit.
+            They are infinite for an orbit that is not `proved`, and empty without `prove=True`.
+        high: See `low`.
+        region: The corners of the box that `complete` speaks of, if there is one. Unless it was
+            given, it is proved to hold every orbit.
 
     Example:
         ```python
@@ -43,6 +50,17 @@ class Orbits(Sequence[Orbit]):
     degenerate: Bool[np.ndarray, " K"]
     continuum: Bool[np.ndarray, " K"]
     elsewhere: dict[str, float]
+    complete: bool = False
+    reason: str = "no proof was asked for"
+    low: tuple[Float[np.ndarray, "_ n"], ...] = ()
+    high: tuple[Float[np.ndarray, "_ n"], ...] = ()
+    region: tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]] | None = None
+
+    @property
+    def proved(self) -> Bool[np.ndarray, " K"]:
+        """Which orbits have an enclosure. The others close in floating point."""
+        finite = [np.isfinite(low).all() for low in self.low]
+        return np.array(finite or [False] * len(self), bool)
 
     def __len__(self) -> int:
         return len(self.orbits)
@@ -56,13 +74,17 @@ class Orbits(Sequence[Orbit]):
 
     def __repr__(self) -> str:
         found = "1 orbit found" if len(self) == 1 else f"{len(self)} orbits found"
-        lines = [f"{found}, {self.stable.sum()} of them stable; there may be more"]
+        scope = "proved to be all in the region" if self.complete else "there may be more"
+        lines = [f"{found}, {self.stable.sum()} of them stable; {scope}"]
         lines += [
             f"{index:4}  period {self.periods[index]}, exponent {self.exponents[index]:.4g}, "
             + self._kind(index)
+            + ", not proved" * bool(self.low and not self.proved[index])
             for index in range(min(len(self), _ROWS_SHOWN))
         ]
         lines += ["     ..."] * (len(self) > _ROWS_SHOWN)
+        if self.reason not in ("", Orbits.reason):
+            lines.append(f"The list is not proved complete: {self.reason}.")
         if self.elsewhere:
             regimes = ", ".join(f"{share:.1%} {name}" for name, share in self.elsewhere.items())
             opening = "The other runs" if self.shares.any() else "The runs"

@@ -6,8 +6,8 @@ derived, which bounds |x| if `I - G` is an M-matrix.
 
 import numpy as np
 
-from ...intervals.arithmetic import Interval, above, down, product_above
-from ...intervals.matrix_bounds import approximate_inverse, growth_bound, m_matrix_test
+from ...intervals.arithmetic import Interval, above, product_above
+from ...intervals.matrix_bounds import approximate_inverse, solution_bound
 from ..delayed_form import Points
 from .equations import Equations
 
@@ -38,7 +38,7 @@ def _bound_around_lines(equations: Equations, linear: Points) -> Interval:
     mixed = (inverse @ W).magnitude
     gains = above((identity - inverse @ matrix).magnitude + mixed * stray, 2)
     forcing = product_above(mixed, rest) + (inverse @ equations.bias_range).magnitude
-    return Interval.around(0, _solution_bound(gains, above(forcing, 1)))
+    return Interval.around(0, solution_bound(gains, above(forcing, 1)))
 
 
 def _bound_excitation(equations: Equations) -> Interval:
@@ -53,12 +53,4 @@ def _bound_excitation(equations: Equations) -> Interval:
 
     excitation = np.maximum((equations.total_range / equations.decay_range[:, None]).high, 0)
     at_rest = np.maximum(image_below(np.zeros(equations.size)).high, 0)
-    return image_below(_solution_bound(above(excitation * slopes.high, 1), at_rest))
-
-
-def _solution_bound(gains: np.ndarray, forcing: Points) -> Points:
-    """Bound any nonnegative x with `x <= gains @ x + forcing`."""
-    holds, weights = m_matrix_test(gains)
-    if not holds:
-        return np.full(len(forcing), np.inf)
-    return above((forcing / weights).max() / down(1 - growth_bound(gains, weights)) * weights, 3)
+    return image_below(solution_bound(above(excitation * slopes.high, 1), at_rest))

@@ -1,9 +1,7 @@
 """The equations of a delayed network at rest, `decay * x = W f(x) + bias`, on intervals.
 
 Every enclosure holds for all weights, delays, decays and biases within `rounding` of the stored
-ones. Krawczyk's test (1969) encloses the range of Newton's map on a box. It usually takes the range
-of the Jacobian. Here each activation is enclosed between two parallel lines, which is much tighter
-on a wide box.
+ones.
 """
 
 import functools
@@ -11,22 +9,15 @@ import functools
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ...intervals.arithmetic import EPSILON, TINY, Interval, above, down, up
-from ...intervals.matrix_bounds import approximate_inverse
-from ...models.activations import Activations
+from ...intervals.arithmetic import TINY, Interval, above, down
+from ...intervals.branch_and_prune import SHORTEST_SIDE, cut_evenly
+from ...intervals.krawczyk import Lines, between_lines, krawczyk
 from ..delayed_form import DelayedForm, Points
 
-# Where an activation is evaluated between the ends of a side, in units of the side's radius.
-_INNER_NODES = (-0.5, 0.0, 0.5)
 # The entries of the matrices of one batch of boxes: 2 MB, which stays in the cache.
 _BATCH_ENTRIES = 2**18
 # Each round passes a box's bounds one link further. After three, Krawczyk's test gains more.
 _NARROWING_ROUNDS = 3
-# Sides this short, relative to their place, are not cut.
-_SHORTEST_SIDE = 1e-10
-# A side is cut where its halves move the equations equally, to this many bisections. They are off
-# centre, since symmetric networks rest at 0.
-_CUT_BISECTIONS, _OFF_CENTRE = 6, 0.487
 # The weight of a side's plain length, beside its effect through the activation, in choosing it.
 _LENGTH_WEIGHT = 1e-3
 
@@ -112,39 +103,20 @@ class Equations(DelayedForm):
         return boxes
 
     def krawczyk(self, centre: Points, radius: Points) -> tuple[Interval, Bool[np.ndarray, " K"]]:
-        """Enclose Newton's map `x - inverse @ (decay x - W f(x) - bias)` on `centre ± radius`.
-
-        Returns:
-            Boxes that hold all their equilibria, and where there is proved to be exactly one.
-        """
-        W, decay, size = self.total_range, self.decay_range, self.size
-        roundoff = (size + 6) * EPSILON  # of an inner product
-        chord, intercept, stray = _between_lines(self.activations, centre, radius)
-        inverse = approximate_inverse(self.jacobian(chord))
-        residual = decay * centre - (intercept.centre @ W.mT + self.bias_range)
-        mixed = inverse @ self.total
-        leftover = abs(mixed * chord[..., None, :] - inverse * self.decay + np.eye(size))
-        weight_error = (W.distance_from(self.total) + roundoff * W.magnitude).T
-        decay_error = decay.distance_from(self.decay) + roundoff * self.decay
-
-        def spread(off_line: Points, off_balance: Points | float) -> Points:
-            """How far the map moves, given how far f leaves its line and the residual its value."""
-            lost = (abs(chord) * radius + off_line) @ weight_error + decay_error * radius
-            terms = (leftover, radius), (abs(mixed), off_line), (abs(inverse), lost + off_balance)
-            total = sum(_apply(matrix, above(vector, size + 8)) for matrix, vector in terms)
-            return above(total + roundoff * radius, size + 5)
-
-        offset = Interval.around(
-            -_apply(inverse, residual.centre),
-            spread(intercept.radius, residual.radius + roundoff * abs(residual.centre)),
+        """Boxes that hold all equilibria in `centre ± radius`, and where there is exactly one."""
+        activations = self.activations
+        chord, intercept, stray = between_lines(
+            activations.values, activations.slopes, centre, radius
         )
-        contracts = spread(stray * radius, 0.0) < radius
-        return offset + centre, np.all((offset.magnitude < radius) & contracts, axis=-1)
+        lines = Lines(
+            lambda W: W * chord[..., None, :], intercept, abs(chord) * radius, stray * radius
+        )
+        return krawczyk(self.decay_range, self.total_range, self.bias_range, lines, centre, radius)
 
     def least_radius(self, boxes: Interval) -> Points:
         """The radius below which a side is not worth cutting."""
-        share = max(_SHORTEST_SIDE, self.rounding / 8)
-        return share * boxes.magnitude + _SHORTEST_SIDE * self._finest_detail
+        share = max(SHORTEST_SIDE, self.rounding / 8)
+        return share * boxes.magnitude + SHORTEST_SIDE * self._finest_detail
 
     @functools.cached_property
     def _finest_detail(self) -> Points:
@@ -176,38 +148,5 @@ class Equations(DelayedForm):
 
         scores = effect(slice(None), self.activations.values(boxes), boxes)
         neurons = np.where(allowed, scores, -1).argmax(-1)
-        chosen = np.arange(len(boxes)), neurons
-        activations, side = self.activations.select(neurons), boxes[chosen]
-        low, high = side.low, side.high
-        for _ in range(_CUT_BISECTIONS):
-            cut = (1 - _OFF_CENTRE) * low + _OFF_CENTRE * high
-            halves = Interval(np.stack([side.low, cut]), np.stack([cut, side.high]))
-            left, right = effect(neurons, activations.values(halves), halves)
-            low, high = np.where(left < right, cut, low), np.where(left < right, high, cut)
-        lower, upper = boxes.copy(), boxes.copy()
-        lower.high[chosen] = upper.low[chosen] = np.clip(low / 2 + high / 2, side.low, side.high)
-        return Interval.concatenate([lower, upper])
-
-
-def _between_lines(
-    activations: Activations, centre: Points, radius: Points
-) -> tuple[Points, Interval, Points]:
-    """On each side, a slope c, the range of `f(x) - c (x - centre)`, and how far f' is from c."""
-    box = Interval.around(centre, radius)
-    nodes = np.stack([box.low, *(centre + share * radius for share in _INNER_NODES), box.high])
-    values = activations.values(Interval.of(nodes))
-    slopes = activations.slopes(Interval(nodes[:-1], nodes[1:]))
-    chord = (values.high[-1] - values.high[0]) / (box.high - box.low)
-    chord = np.fmax(np.fmin(chord, slopes.high.max(0)), slopes.low.min(0))
-    line = chord * (nodes - centre)
-    gap, error = values - line, above(2 * EPSILON * abs(line).max(0), 1)
-    # Between two nodes the gap can exceed its ends by no more than a tent with these two slopes.
-    rise, fall = np.maximum(slopes.high - chord, TINY), np.maximum(chord - slopes.low, TINY)
-    tent = above(np.diff(nodes, axis=0) / (1 / rise + 1 / fall), 8)
-    low = down(np.minimum(gap.low[:-1], gap.low[1:]) - tent).min(0)
-    high = up(np.maximum(gap.high[:-1], gap.high[1:]) + tent).max(0)
-    return chord, Interval(low, high).widened(error), up(np.maximum(rise, fall).max(0))
-
-
-def _apply(matrices: np.ndarray, vectors: Points) -> Points:
-    return (matrices @ vectors[..., None])[..., 0]
+        activations = self.activations.select(neurons)
+        return cut_evenly(boxes, neurons, lambda z: effect(neurons, activations.values(z), z))

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Shaped
 from ...batching.host import (
     HostArrayLike,
     IfBatched,
-    as_host_box,
+    as_region,
     for_each_member,
     report_progress,
 )
@@ -123,9 +123,7 @@ def equilibria(
     require_delayed(network)
     size = network.size
     budget = default_budget(size) if max_boxes is None else as_count("max_boxes", max_boxes)
-    if region is not None and not (isinstance(region, tuple | list) and len(region) == 2):
-        raise ValueError(f"region is {region!r}, but (low, high) was expected")
-    ends = None if region is None else as_host_box("region", *region, size=size)
+    ends = None if region is None else as_region(region, size)
 
     def member(network: AbstractDelayedNetwork, region: tuple | None) -> Equilibria:
         equations = Equations.of(network)

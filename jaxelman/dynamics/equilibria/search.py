@@ -71,7 +71,9 @@ def find_equilibria(
         zeros, proved = isolate_by_inflation(equations, Interval.of(guesses))
         found.append(zeros)
         guesses = guesses[~proved]
-    enclosures, told_apart = merge(IsolatedZeros.join(found, size))
+    zeros = IsolatedZeros.join(found, size)
+    firsts, told_apart = merge(zeros)
+    enclosures = zeros.enclosures[firsts]
     if not (reason or told_apart):
         reason = "two equilibria could not be told apart"
     guesses = distinct(equations, guesses, enclosures)

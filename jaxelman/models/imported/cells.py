@@ -12,6 +12,7 @@ from ...core.fields import replace
 from ..base import AbstractNetwork, Shapes, Structure
 from ..offers import built_in
 from ..units import Units
+from .gated import GatedLayer
 
 Cell = eqx.nn.GRUCell | eqx.nn.LSTMCell
 
@@ -31,6 +32,19 @@ class CellNetwork(AbstractNetwork):
     def _holds_user_code(self) -> bool:
         plain_readout = self.readout is None or type(self.readout) is eqx.nn.Linear
         return not (plain_readout and type(self.cell) in (eqx.nn.GRUCell, eqx.nn.LSTMCell))
+
+    @property
+    def gated_layers(self) -> tuple[GatedLayer, ...]:
+        """The cell with PyTorch's two biases. A subclass of it may have other equations."""
+        cell: Any = self.cell
+        if type(cell) not in (eqx.nn.GRUCell, eqx.nn.LSTMCell):
+            return ()
+        zeros: Any = np.zeros(len(cell.weight_hh), cell.weight_hh.dtype)
+        bias = own = zeros
+        if cell.use_bias:
+            bias, last = cell.bias, getattr(cell, "bias_n", zeros[:0])
+            own = np.r_[zeros[len(last) :], last]
+        return (GatedLayer(cell.weight_ih, cell.weight_hh, bias, own),)
 
     @property
     def rest_state(self) -> PyTree:

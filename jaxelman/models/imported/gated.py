@@ -94,6 +94,10 @@ class GatedNetwork(AbstractNetwork):
         return any(type(layer) is not GatedLayer for layer in self.layers)
 
     @property
+    def gated_layers(self) -> tuple[GatedLayer, ...]:
+        return () if self._holds_user_code else self.layers
+
+    @property
     def rest_state(self) -> Float[np.ndarray, " n"]:
         return np.zeros(len(self.layers) * sum(self.carry_sizes), self.layers[0].weight_hh.dtype)
 

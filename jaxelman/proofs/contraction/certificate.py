@@ -79,6 +79,9 @@ class Certificate:
         transients: Rows `(c, rate)`. After k steps the Euclidean distance between two runs is at
             most `c * rate ** k` times what it was. `transient_steps` reads them.
         reason: Why a claim is not proved.
+        input_bound: For a GRU or an LSTM, the claims are for inputs with `|u| <= input_bound`.
+        box: For those, the corners (2, n) of a box of flat states that no run leaves and that every
+            run approaches.
 
     Example:
         ```python
@@ -100,11 +103,13 @@ class Certificate:
     comparison: np.ndarray | None
     transients: np.ndarray
     reason: str
+    input_bound: np.ndarray | None = None
+    box: np.ndarray | None = None
 
     def transient_steps(self, size: int | float, start: int | float = 1.0) -> int | float:
         """The steps after which a distance `start` from the orbit stays at or below `size`.
 
-        It is infinite unless the network is proved to contract.
+        It is infinite unless the network is proved to contract, and for a GRU or an LSTM.
         """
         if not (size > 0 and 0 < start < math.inf):
             raise ValueError(f"size and start are {size} and {start}, but both must be positive")
@@ -118,6 +123,8 @@ class Certificate:
     def __repr__(self) -> str:
         any_period = self.unique or self.period is None
         inputs = "periodic input" if any_period else f"input of period {self.period}"
+        if self.input_bound is not None and np.isfinite(self.input_bound).any():
+            inputs += " within the bound"
         if self.unique:
             claim = f"every {inputs} has one orbit, which attracts every run"
         else:
@@ -125,7 +132,9 @@ class Certificate:
         claims = {"exists": verdict(self.exists), "unique": verdict(self.unique)}
         if self.contraction < np.inf:
             claims["contraction"] = f"{at_most(self.contraction)} per step"
-        if self.unique:
+        if self.box is not None and np.isfinite(self.box).all():
+            claims["invariant box"] = f"no entry of the state beyond {at_most(self.box.max(), 4)}"
+        if len(self.transients):
             claims["transient"] = f"falls 1e6-fold within {self.transient_steps(1e-6)} steps"
         claims["reason"] = self.reason
         loops = {

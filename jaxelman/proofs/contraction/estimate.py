@@ -73,9 +73,10 @@ def _with_stand_ins(network: Provable) -> tuple[LayeredNetwork, SlopeRanges]:
     layered = Batch.of(network=(network, None)).map(graph_of)
     graph, ranges, stand_ins = layered.graph, [np.zeros((2, 0))], {}
     for name in layers_behind_state(graph):
-        if reason := graph.activations[name].missing_facts("slope_range"):
+        activations = graph.activations[name].for_proofs(float_dtype(network))
+        if reason := activations.missing_facts("slope_range"):
             raise ValueError(f"contraction has no estimate, as {reason}")
-        slopes = graph.activations[name].slope_bounds
+        slopes = activations.slope_bounds
         with np.errstate(invalid="ignore"):
             ranges.append(np.stack([slopes.centre, slopes.radius]))
         stand_ins[name] = ["identity" if radius == 0 else "tanh" for radius in ranges[-1][1]]

@@ -6,9 +6,13 @@ equations of the whole cycle (`cycle.py`).
 """
 
 import dataclasses
-from typing import cast
+import math
+from typing import Any
 
+import equinox as eqx
+import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from ...batching.host import (
     HostArrayLike,
@@ -18,16 +22,22 @@ from ...batching.host import (
     report_progress,
 )
 from ...core.checks import float_dtype
+from ...core.contexts import standard_modes
+from ...dynamics.arguments import NetworkLike, as_network, state_size
+from ...dynamics.fixed_points.found import FixedPoints
 from ...dynamics.orbits.orbit import Orbit
 from ...intervals.arithmetic import EPSILON, Interval, above, down, length_above
+from ...intervals.jaxprs.listing import NoEnclosure
+from ...models.base import AbstractNetwork
+from ...models.traced import trace_network
 from ..report import at_least, at_most, report, verdict
-from ..step_form import Provable, StepForm, host_form, require_provable
-from .cycle import MAX_ENTRIES, Cycle
-from .tube import Linearisation, Tube, growth_rate, prove_tube
+from ..step_form import host_form, require_provable
+from .cycle import MAX_ENTRIES, Cycle, solve_cycle
+from .graph_steps import GraphSteps
+from .steps import AbstractSteps, Matrices, Rows
+from .traced_steps import TracedSteps, enclose_step
+from .tube import growth_rate, prove_tube
 
-# Where each tried rate lies between the orbit's own and 1. A low one proves a low factor, and a
-# high one has well conditioned norms, which give large basins.
-_RATE_SHARES = (1.0, 0.5, 0.05)
 _NEWTON_STEPS = 12  # enough from a hint with one right digit
 # The balls tried for an orbit that does not attract, in units of the first Newton step's bound.
 _BALL_RADII = np.array([1.25, 2.5, 20])
@@ -78,17 +88,21 @@ class OrbitCertificate:
         return report(f"An orbit of period {self.period} {claim}", rows)
 
 
+@standard_modes
 def certify_orbit(
-    network: Provable, inputs: HostArrayLike, orbit: Orbit | HostArrayLike
+    network: NetworkLike, inputs: HostArrayLike, orbit: Orbit | FixedPoints | PyTree
 ) -> OrbitCertificate | IfBatched:
     """Prove that a true orbit lies near `orbit`, stable or not, and that it attracts if it does.
 
     The orbit is only a hint: a wrong one gets a true bound or "not proved".
 
     Args:
-        network: An Elman, OHF Elman or layered network.
+        network: Any discrete network. If its step uses something that cannot be enclosed, the
+            certificate's `reason` names it.
         inputs: One period of the input, (..., period, r).
-        orbit: An `Orbit`, or its states (..., N, n). N may be a multiple of the input's period.
+        orbit: An `Orbit`, or its states (..., N, n), flat or with the structure of the network's.
+            N may be a multiple of the input's period. One state is a fixed point. So is each of
+            the result of `fixed_points`, whose constant input is then given as it was there.
 
     Returns:
         The certificate. A batch gives a `PerMember` of them.
@@ -99,50 +113,83 @@ def certify_orbit(
         assert proof.attracting and proof.error_bound < 0.003
         ```
     """
-    require_provable("certify_orbit", network)
+    network = as_network(network)
+    has_graph = hasattr(type(network), "as_layered")
+    if has_graph:
+        require_provable("certify_orbit", network)
     dtype = float_dtype(network, inputs)
-    inputs = as_host_array("inputs", network.as_inputs(inputs, dtype), ())  # as a run rounds them
-    size = len(network.rest_state)
-    hint = cast(HostArrayLike, getattr(orbit, "states", orbit))
-    states = as_host_array("orbit", hint, ("N", size), finite=False)
+    if isinstance(orbit, FixedPoints):
+        orbit = jax.tree.map(lambda points: points[:, None], orbit.points)
+        inputs = [inputs] if np.ndim(inputs) == 1 else inputs
+    rounded = network.as_inputs(inputs, dtype)  # as a run rounds them
+    inputs = as_host_array("inputs", rounded, ())
+    states = flat_states(network, orbit)
     period = states.shape[-2]
     if period % inputs.shape[-2]:
         raise ValueError(
             f"orbit has {period} states, but a multiple of the {inputs.shape[-2]} inputs "
             "was expected"
         )
+    _require_within_limit(period, states.shape[-1])
 
-    def member(network: Provable, inputs: np.ndarray, orbit: np.ndarray) -> OrbitCertificate:
+    def member(network: Any, inputs: np.ndarray, orbit: np.ndarray) -> OrbitCertificate:
         inputs = np.tile(inputs, (period // len(inputs), 1))
-        return _certify(host_form(network), inputs, orbit)
+        if has_graph and not (form := host_form(network)).obstacle("slope_range", "value_range"):
+            return certify_cycle(GraphSteps(form, inputs), orbit)
+        try:
+            step = enclose_step(network, inputs.shape[-1], dtype)
+        except NoEnclosure as obstacle:
+            return OrbitCertificate(period, reason=str(obstacle))
+        return certify_cycle(TracedSteps(step, inputs), orbit)
 
+    if not has_graph:
+        network = trace_network(network, rounded)
     return for_each_member(
         "certify_orbit", member, network=(network, None), inputs=(inputs, 2), orbit=(states, 2)
     )
 
 
-def _certify(form: StepForm, inputs: np.ndarray, hint: np.ndarray) -> OrbitCertificate:
-    period, size = hint.shape
-    if (entries := period * max(size, len(form.bias)) ** 2) > MAX_ENTRIES:
+def flat_states(network: AbstractNetwork, orbit: Orbit | PyTree) -> np.ndarray:
+    """The states as an array (..., N, n), with all their digits."""
+    rest, structure = jax.tree.flatten(network.rest_state)
+    states: Any = getattr(orbit, "states", orbit)
+    shapes = [np.shape(like) for like in rest]
+    is_structured = jax.tree.structure(states) == structure
+    if is_structured and eqx.is_array(orbit):  # which could also be flat, so its shape decides
+        (own,), given = shapes, np.shape(states)
+        is_structured = given[-len(own) :] == own if own else given[-1:] != (1,)
+    leaves = jax.tree.leaves(states) if is_structured else [states]
+    shapes = shapes if is_structured else [(state_size(network),)]
+    parts = []
+    for leaf, shape in zip(leaves, shapes, strict=True):
+        axes = ("N",) * (np.ndim(leaf) > len(shape))
+        array = as_host_array("orbit", leaf, (*axes, *shape), finite=False)
+        parts.append(
+            array.reshape(*array.shape[: array.ndim - len(shape)] or (1,), math.prod(shape))
+        )
+    return np.concatenate(parts, -1)
+
+
+def _require_within_limit(period: int, width: int) -> None:
+    if (entries := period * width**2) > MAX_ENTRIES:
         raise ValueError(f"the orbit's Jacobians have {entries} entries, over {MAX_ENTRIES}")
-    if reason := form.obstacle("slope_range", "value_range"):
-        return OrbitCertificate(period, reason=reason)
+
+
+def certify_cycle(steps: AbstractSteps, hint: Rows) -> OrbitCertificate:
+    """The certificate of one network's orbit, from a state for each of the steps."""
+    period = len(hint)
+    _require_within_limit(period, steps.width)
     if not np.isfinite(hint).all():
         return OrbitCertificate(period, reason="the given states are not finite")
 
-    states = _polish(form, inputs, hint)
+    states = polish(steps, hint)
     offsets = length_above((Interval.of(states) - hint).magnitude)
-    cycle = _linearise(form, inputs, states)
-    rate = growth_rate(cycle.feedback.F.centre)
-    tube = _best_tube(cycle, form, rate) if rate < 1 else None
-    error = tube.error if tube else _enclosing_radius(form, cycle)
+    jacobians = steps.jacobians(states)
+    rate = growth_rate(jacobians)
+    tube = prove_tube(steps, states, jacobians, rate) if rate < 1 else None
+    error = tube.error if tube else _enclosing_radius(steps, states, jacobians)
     if not error < np.inf:
-        miss = abs(cycle.residuals.centre).max()
-        reason = (
-            f"the nearest cycle found misses by {miss:.2g}, so no orbit is near, or it is too "
-            "sensitive or too close to a bifurcation"
-        )
-        return OrbitCertificate(period, reason=reason)
+        return OrbitCertificate(period, reason=_why_none(steps, states))
 
     found = OrbitCertificate(period, True, float(above(error + offsets.max(), 1)))
     if tube is None:
@@ -156,69 +203,45 @@ def _certify(form: StepForm, inputs: np.ndarray, hint: np.ndarray) -> OrbitCerti
     return OrbitCertificate(period, True, found.error_bound, True, basin, *factors)
 
 
-def _residuals(
-    form: StepForm, inputs: np.ndarray, states: np.ndarray, rounding: float = 0.0
-) -> tuple[Interval, Interval]:
-    following, z = form.step(states, inputs, rounding)
-    return following - np.roll(states, -1, 0), z
+def _why_none(steps: AbstractSteps, states: Rows) -> str:
+    miss = abs(steps.residuals(states).centre).max()
+    if not miss < np.inf:
+        return "a weight is not finite, or the step is undefined or overflows at these states"
+    return (
+        f"the nearest cycle found misses by {miss:.2g}, so no orbit is near, or it is too "
+        "sensitive, or too close to a bifurcation or to a jump of the step"
+    )
 
 
-def _linearise(form: StepForm, inputs: np.ndarray, states: np.ndarray) -> Linearisation:
-    # The residuals decide the error bound, so they allow for one rounding of each number and not
-    # for four. The Jacobians, which decide whether there is an orbit at all, allow for all.
-    residuals, z = _residuals(form, inputs, states, form.rounding / 4)
-    slopes = form.activations.slopes(z).centre
-    feedback = form.ranges.absorb(Interval.of(slopes))
-    return Linearisation(residuals, z, slopes, feedback)
-
-
-def _polish(form: StepForm, inputs: np.ndarray, states: np.ndarray) -> np.ndarray:
-    """Newton's method on the whole cycle, for as long as it lowers the residual."""
-    residuals, z = _residuals(form, inputs, states)
+def polish(steps: AbstractSteps, states: Rows) -> Rows:
+    """Newton's method on the whole cycle, for as long as it makes progress."""
+    residuals = steps.residuals(states, exact=True)
     for _ in range(_NEWTON_STEPS):
         report_progress("refining the orbit")
         if np.all(abs(residuals.centre) <= 2 * residuals.radius + EPSILON * abs(states).max(0)):
             break
-        jacobians = form.feedback.absorb(form.activations.slopes(z).centre).F
-        trial = states + Cycle(jacobians).solve(residuals.centre)
-        following = _residuals(form, inputs, trial)
-        if not np.linalg.norm(following[0].centre) < np.linalg.norm(residuals.centre):
+        jacobians = steps.jacobians(states)
+        step = solve_cycle(jacobians, residuals.centre)
+        following = steps.residuals(trial := states + step, exact=True)
+        # Along a slow direction a good step may raise the residual, but the next would be shorter.
+        if not (
+            np.linalg.norm(following.centre) < np.linalg.norm(residuals.centre)
+            or np.linalg.norm(solve_cycle(jacobians, following.centre)) < np.linalg.norm(step) / 2
+        ):
             break
-        states, (residuals, z) = trial, following
+        states, residuals = trial, following
     return states
 
 
-def _best_tube(cycle: Linearisation, form: StepForm, rate: float) -> Tube | None:
-    tubes = (prove_tube(cycle, form.activations, rate + s * (1 - rate)) for s in _RATE_SHARES)
-    tubes = [tube for tube in tubes if tube is not None]
-    if not tubes:
-        return None
-    widest = max(tubes, key=lambda tube: tube.basin)
-    # An orbit that starts in the widest basin is that basin's orbit.
-    same = [widest, *(tube for tube in tubes if tube.error <= widest.basin)]
-    return widest._replace(error=min(t.error for t in same), factor=min(t.factor for t in same))
-
-
-def _enclosing_radius(form: StepForm, cycle: Linearisation) -> float:
+def _enclosing_radius(steps: AbstractSteps, states: Rows, jacobians: Matrices) -> float:
     """A distance within which a true orbit lies, by Newton's map on the whole cycle, or infinity.
 
-    If `|residuals| + deviation * radius < least * radius`, then the map from d to
-    `L⁻¹ (residuals + (J(d) - J) d)` contracts the ball of that radius into itself.
+    If `step + slope * radius < radius`, that map contracts the ball of this radius into itself.
     """
-    equations = Cycle(cycle.feedback.F.centre)
+    cycle = Cycle(jacobians)
     report_progress("the equations of the whole cycle")
-    least = equations.least_singular_value()
-    residual = length_above((cycle.residuals / equations.scale).magnitude.ravel())
-    if not least:
-        return np.inf
-    ranges = form.ranges
-    for radius in _BALL_RADII * residual / least:
-        moved = Interval.around(0, above(radius * equations.scale, 1)) @ ranges.H.mT
-        z = cycle.z + moved
-        for _ in range(ranges.depth - 1):
-            change = form.activations.values(z) - form.activations.values(cycle.z)
-            z = cycle.z + moved + change @ ranges.E.mT
-        deviation = equations.deviation(ranges.absorb(form.activations.slopes(z)).F)
-        if above(residual + deviation * radius, 2) < down(least * radius):
-            return float(above(radius * equations.scale.max(), 1))
+    step, slope = cycle.newton_bounds(steps.residuals(states))
+    for radius in _BALL_RADII * step if step < np.inf else ():
+        if above(step + slope(steps.deviation(states, cycle, radius)) * radius, 2) < radius:
+            return float(above(radius * cycle.scale.max(), 1))
     return np.inf

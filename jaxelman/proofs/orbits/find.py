@@ -6,13 +6,16 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
+from ...batching.host import HostArrayLike, as_region, for_each_member
 from ...core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
 from ...core.contexts import standard_modes
 from ...dynamics.arguments import NetworkLike, as_network, require_dense_jacobian, state_size
 from ...dynamics.attractors.found import Orbits
 from ...dynamics.attractors.search import search_orbits
 from ...dynamics.attractors.starts import Starts, as_starts
+from ...intervals.arithmetic import Interval
 from ...models.traced import trace_network
+from ..census.proved_list import prove_orbits
 
 # By default there are as many starts as make this much work, in steps times n³, within limits.
 # Solving a cycle's linear system counts as three more steps.
@@ -30,11 +33,16 @@ def find_orbits(
     key: PRNGKeyArray | None = None,
     starts: PyTree | int | None = None,
     radius: ArrayLike | list | None = None,
+    prove: bool = False,
+    region: Sequence[HostArrayLike] | None = None,
+    max_boxes: int | None = None,
+    progress: bool | None = None,
 ) -> Orbits:
     """Search for the stable, unstable and subharmonic orbits of one network.
 
     Runs from random starts give the attractors, and Newton's method from random cycles gives the
-    rest. Orbits that differ by a shift of whole input periods count as one.
+    rest. Orbits that differ by a shift of whole input periods count as one. With `prove`, boxes of
+    cycles are split until each is proved to hold one orbit or none, which suits small networks.
 
     Args:
         network: One network, with no batch axes.
@@ -45,6 +53,11 @@ def find_orbits(
             to draw. The default is 1024, or fewer for a large network or a long period.
         radius: Drawn starts are uniform in the box `abs(state) <= radius`, for all entries of the
             flat state or for each. The default is 1.5 times what trial runs reach, or at least 1.
+        prove: Give each orbit a proved enclosure, and try to prove that the list is `complete`.
+        region: `(low, high)` limits that list to the orbits whose flat states all lie in this box.
+            By default a box is sought that holds every orbit.
+        max_boxes: The budget of the proof. The default takes about half a minute.
+        progress: Whether the proof shows a bar. By default a long one does, on a terminal.
 
     Returns:
         The `Orbits`, which is a list that also says how stable each is.
@@ -53,6 +66,7 @@ def find_orbits(
         ```python
         orbits = je.find_orbits(je.Elman.from_weights([[2.0]], [[1.0]]), [[0.1]])
         assert list(orbits.stable) == [True, True, False]
+        assert je.find_orbits(je.Elman.from_weights([[2.0]], [[1.0]]), [[0.1]], prove=True).complete
         ```
     """
     network = as_network(network)
@@ -60,7 +74,7 @@ def find_orbits(
     inputs = network.as_inputs(inputs, float_dtype(network, inputs))
     if axes := network.batch_shape or inputs.shape[:-2]:
         raise ValueError(f"the batch has shape {axes}, but one network was expected; try sweep")
-    network = trace_network(network, inputs)
+    network, given = trace_network(network, inputs), network
     if not is_concrete((network, inputs)):
         raise TypeError("find_orbits returns a list of unknown length, so it cannot be traced")
     multiples = sorted({as_count("an entry of multiples", each) for each in np.ravel(multiples)})
@@ -75,7 +89,23 @@ def find_orbits(
         box = as_array("radius", radius, (size,) * np.ndim(radius), inputs.dtype)
         require("radius", box, lambda radius: radius > 0, "positive")
     key = jax.random.key(0) if key is None else as_key(key)
-    return search_orbits(network, inputs, multiples, starts, key, box)
+
+    def search(multiples: Sequence[int]) -> Orbits:
+        return search_orbits(network, inputs, multiples, starts, key, box)
+
+    if not prove:
+        if region is not None or max_boxes is not None:
+            raise ValueError("region and max_boxes are for the proof, so they need prove=True")
+        return search(multiples)
+    budget = None if max_boxes is None else as_count("max_boxes", max_boxes)
+    corners = None if region is None else Interval(*as_region(region, size))
+    if corners is not None and corners.shape != (size,):
+        raise ValueError(f"region has corners of shape {corners.shape}, but one box was expected")
+    return for_each_member(
+        "find_orbits",
+        lambda: prove_orbits(given, inputs, multiples, corners, budget, search),
+        show=progress,
+    )
 
 
 def _within_limits(starts: Starts | None, steps: int, size: int) -> Starts:

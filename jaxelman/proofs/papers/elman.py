@@ -108,7 +108,7 @@ def _resonance_condition(core: Core, period: int | None, contracts: bool) -> Con
     loop, margins = core.ranges.F + core.ranges.H, np.zeros(0)
     if period * D.size <= MAX_ENTRIES and (period <= _LONGEST_CHEAP_PERIOD or not contracts):
         cycle = Cycle(np.broadcast_to(loop.centre, (period, *D.shape)))
-        margins = np.array([down(cycle.least_singular_value() - cycle.deviation(loop))])
+        margins = np.array([down(cycle.least_singular_value() - cycle.deviation(loop).norms.max())])
     holds = contracts or bool(margins.size and margins[0] > 0)
     if not holds:
         note = f"gamma I + D may have an eigenvalue z with z^{period} = 1"

@@ -11,6 +11,7 @@ import jaxelman as je
 from jaxelman.dynamics.equilibria.equations import Equations
 from jaxelman.intervals.arithmetic import Interval, quietly
 from tests.mam_reference import POINTS, UNSTABLE_ROOTS, paper_mam, strong_pairs
+from tests.proofs.examples import opaque
 
 from_weights = je.DelayedNetwork.from_weights
 
@@ -98,11 +99,15 @@ def test_a_users_activation_with_and_without_facts():
     expected = np.array([[4.9999999242, 4.3333331315], [3.6441841301, -0.1860413779]])
     expected = np.r_[expected, [[3.0001281198, -2.3327547887], [0.1475896619, -3.0464044475]]]
     expected = np.r_[-expected, [[0, 0]], expected[::-1]]
-    for activation in (je.Activation.from_named("tanh", gain=2), lambda x: jnp.tanh(2 * x)):
+    named = je.Activation.from_named("tanh", gain=2)
+    for activation, known in (
+        (named, True),
+        (named.function, True),
+        (opaque(named.function), False),
+    ):
         found = je.equilibria(from_weights([[4, 1], [3, 10]], 10, [1, 3], activation=activation))
         assert np.allclose(found.points, expected, rtol=0, atol=1e-9)
         assert np.flatnonzero(found.stable).tolist() == [0, 2, 6, 8]
-        known = isinstance(activation, je.Activation)
         assert found.complete == known and np.all(found.proved == known)
     assert "no known bounds" in found.reason
 
@@ -170,7 +175,7 @@ def test_bad_arguments():
 def test_each_entry_is_judged_on_its_own_scale(size, place, with_facts):
     # Beside a neuron at 3e5, (y - place) / size is a root of y = 2 tanh y.
     scaled = je.Activation.from_named("tanh", 1 / size, -place / size, size)
-    activation = ["tanh", scaled if with_facts else scaled.function]
+    activation = ["tanh", scaled if with_facts else opaque(scaled.function)]
     found = je.equilibria(from_weights([[0.5, 0], [0, 2]], 1, 1, [3e5, place], activation))
     assert found.complete == with_facts and found.stable.tolist() == [True, False, True]
     assert np.allclose((found.points[:, 1] - place) / size, [-1.915008048, 0, 1.915008048])
@@ -178,7 +183,7 @@ def test_each_entry_is_judged_on_its_own_scale(size, place, with_facts):
 
 def test_close_equilibria_without_facts_stay_apart():
     # x = (1 + d) tanh x has the roots 0 and about ±√(3 d).
-    found = je.equilibria(from_weights([[1 + 3e-10]], 1, activation=lambda x: jnp.tanh(x)))
+    found = je.equilibria(from_weights([[1 + 3e-10]], 1, activation=opaque(jnp.tanh)))
     assert np.allclose(found.points.ravel(), [-3e-5, 0, 3e-5], rtol=1e-3, atol=1e-12)
 
 

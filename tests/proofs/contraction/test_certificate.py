@@ -10,7 +10,7 @@ import pytest
 
 import jaxelman as je
 from tests.proofs import examples
-from tests.proofs.examples import KINDS, neuron, random_network, trajectories
+from tests.proofs.examples import KINDS, neuron, opaque, random_network, trajectories
 
 ROTATION = np.array([[0.6, -0.8], [0.8, 0.6]])
 
@@ -180,9 +180,9 @@ def test_feedforward_graphs_forget_at_their_context_factor():
 
 
 def test_activations_without_bounds_are_not_proved():
-    proof = je.certify(neuron(0.1, activation=jnp.sin))
+    proof = je.certify(neuron(0.1, activation=opaque(jnp.sin)))
     assert not (proof.exists or proof.unique or proof.conditions["A2"].holds)
-    assert "sin has no known bounds" in proof.reason
+    assert "no known bounds, as it uses the primitive sort" in proof.reason
     jumps = je.Activation("sign", jnp.sign, bounds=(-1, 1))
     assert not je.certify(neuron(-1.0, activation=jumps)).exists
     sine = je.Activation("sin", jnp.sin, (-1, 1), lambda low, high: (-1, 1))
@@ -190,9 +190,28 @@ def test_activations_without_bounds_are_not_proved():
     assert je.certify(neuron(0.5, output_activation=jnp.exp)).unique  # a readout feeds nothing back
 
 
+@pytest.mark.parametrize(
+    "function, steepest",
+    [(jnp.sin, 1), (jax.nn.softplus, 1), (jax.nn.silu, 1.09984), (lambda x: jnp.tanh(2 * x), 2)],
+)
+def test_a_bare_function_needs_no_stated_facts(function, steepest, precision):
+    for share in (0.99, 1.0):
+        network = neuron(share / steepest, activation=function)
+        assert je.certify(network).unique == (share < 1)
+    assert je.contraction(network, signed=False) == pytest.approx(1, abs=0.003)
+
+
+def test_an_activation_that_mixes_its_neurons_is_not_taken_for_a_curve():
+    for function in (lambda x: x - x.mean(), lambda x: x * np.array([0.1, 5])):
+        network = je.Elman.from_weights(3 * np.eye(2), np.ones((2, 1)), activation=function)
+        assert "more than one entry" in je.certify(network).reason
+        proof = je.certify_orbit(network, [[0.0]], np.zeros((1, 2)))
+        assert proof.exists and not proof.attracting
+
+
 def test_the_hidden_layer_is_still_reported_when_the_output_is_unknown():
     network = je.OHFElman.from_weights(
-        [[0.1]], [[1]], [[1]], [[0.1]], 0.5, 0.5, output_activation=jnp.sin
+        [[0.1]], [[1]], [[1]], [[0.1]], 0.5, 0.5, output_activation=opaque(jnp.sin)
     )
     proof = je.certify(network)
     assert proof.theorems == (1,) and not proof.conditions["A7"].holds and not proof.exists
@@ -228,7 +247,7 @@ def test_a_certificate_is_plain_data():
 
 def test_wrapped_functions_and_traced_values_are_declined():
     wrapped = je.from_step(lambda s, u: (s / 2 + u, s), np.zeros(1))
-    for call in (je.certify, je.contraction, lambda net: je.certify_orbit(net, [[0]], [[0]])):
+    for call in (je.certify, je.contraction):
         with pytest.raises(TypeError, match="a proof needs the weights"):
             call(wrapped)
     with pytest.raises(TypeError, match="traced"):

@@ -5,7 +5,7 @@ import pytest
 
 import jaxelman as je
 from tests.proofs import examples
-from tests.proofs.examples import neuron, random_network
+from tests.proofs.examples import neuron, opaque, random_network
 
 
 def stacked(networks):
@@ -74,7 +74,7 @@ def test_a_users_activation_under_jit_in_float32(float32):
 
 def test_an_activation_without_bounds_is_refused():
     with pytest.raises(ValueError, match="no known bounds"):
-        je.contraction(neuron(0.5, activation=jnp.sin))
+        je.contraction(neuron(0.5, activation=opaque(jnp.sin)))
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.5])

@@ -7,6 +7,7 @@ import jaxelman as je
 from jaxelman.proofs.delayed.boxes import certify_box
 from tests import mam_reference as reference
 from tests.mam_reference import paper_mam, strong_pairs
+from tests.proofs.examples import opaque
 
 RATES = [0.702116690838, 0.513732561201, 0.487794573046, 0.582472260501]
 STABLE_POINTS = reference.POINTS[[0, 2, 6, 8]]
@@ -146,7 +147,7 @@ def test_failed_hypotheses_say_how_far_they_are():
 
 
 def test_nothing_is_proved_without_bounds_or_with_an_invalid_delay():
-    unknown = je.certify(paper_mam(activation=lambda x: jnp.tanh(x)))
+    unknown = je.certify(paper_mam(activation=opaque(jnp.tanh)))
     invalid = je.certify(eqx.tree_at(lambda mam: mam.delays, paper_mam(), -reference.DELAYS))
     for proof, reason in ((unknown, "no known bounds"), (invalid, "negative")):
         assert (proof.equilibria, proof.stable_equilibria, proof.decay_rate.size) == (0, 0, 0)

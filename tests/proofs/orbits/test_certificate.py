@@ -186,8 +186,8 @@ def test_float32_orbits_are_measured_against_the_stored_and_the_typed_network(fl
 def test_failed_orbits_and_unknown_activations_are_not_proved():
     failed = je.certify_orbit(neuron(0.5), [[0.0]], np.array([[[np.nan]], [[0]]]))
     assert failed.exists.tolist() == [False, True] and "not finite" in failed[0].reason
-    unknown = je.certify_orbit(neuron(0.5, activation=jnp.sin), [[0.0]], [[0.0]])
-    assert not unknown.exists and "no known bounds" in unknown.reason
+    unknown = je.certify_orbit(neuron(0.5, activation=examples.opaque(jnp.sin)), [[0.0]], [[0.0]])
+    assert not unknown.exists and "the primitive sort" in unknown.reason
     scaled = neuron(0.4, activation=je.Activation.from_named("tanh", gain=2))
     assert je.certify_orbit(scaled, [[0.0]], [[0.0]]).contraction >= 0.8
 

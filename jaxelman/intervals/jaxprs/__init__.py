@@ -1,0 +1,1 @@
+"""Enclose the values and the slopes of any JAX function, from its jaxpr."""

@@ -1,0 +1,1 @@
+"""Which orbits of a period are there, and are those all?"""
