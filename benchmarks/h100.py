@@ -32,7 +32,8 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 """
 # The kernels are counted before LLVM sees them, so its passes would only take time.
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
-_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%\S+ = (.*?) ([\w-]+)\((.*)$", re.M)
+_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)$", re.M)
+_NAME = re.compile(r"%([\w.-]+)")
 _KERNELS = "fusion", "copy", "copy-start", "custom-call", "sort"
 
 
@@ -56,16 +57,17 @@ def compile_for_h100(function, *arguments):
 class Loop(NamedTuple):
     """One pass through a loop's body, with the loops of known length inside it."""
 
-    depth: int
-    trips: int | None  # None if the host must be asked each time
-    kernels: int
-    written: int  # bytes
-    tanhs: int  # evaluations of the activation, over all lanes
-    inner: int  # the loops and branches inside it that the host must decide
+    kernels: int = 0
+    written: int = 0  # bytes
+    tanhs: int = 0  # evaluations of the activation, over all lanes
+    decisions: int = 0  # the loops and branches inside it, for which the host must be asked
+
+    def plus(self, other, times=1):
+        return Loop(*(own + times * more for own, more in zip(self, other, strict=True)))
 
 
 def loops(program):
-    """Each loop of a compiled program, outermost first."""
+    """The main program and each of its loops."""
     text = program.as_text()
     bodies = {
         name: _INSTRUCTION.findall(body)
@@ -73,51 +75,41 @@ def loops(program):
     }
     found = []
 
-    def count(name, depth):
-        """Kernels, bytes, activations and decisions."""
-        total = [0, 0, 0, 0]
-        for shape, operation, rest in bodies[name]:
-            called = re.findall(r"%([\w.-]+)", rest.partition("), ")[2])
-            called = [each for each in called if each in bodies]
-            part = [0, 0, _entries(shape) if operation == "tanh" else 0, 0]
+    def count(name):
+        total = Loop()
+        for _, shape, operation, rest in bodies[name]:
+            called = [each for each in _NAME.findall(rest.partition("), ")[2]) if each in bodies]
+            inner = [*map(count, called)]
             if operation == "while":
-                known = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
-                place, (condition, body) = len(found), called
-                each = count(body, depth + 1)
-                if not known:
-                    each[0] += count(condition, depth + 1)[0]
-                found.insert(place, Loop(depth, known and int(known[1]), *each))
-                part = [int(known[1]) * x for x in each] if known else [0, 0, 0, 1]
+                (condition, body), trips = inner, re.search(r'known_trip_count":\{"n":"(\d+)', rest)
+                found.append(body if trips else body.plus(condition))
+                total = total.plus(body, int(trips[1])) if trips else total.plus(Loop(decisions=1))
             elif operation == "conditional":
-                for branch in called:
-                    count(branch, depth + 1)
-                part = [0, 0, 0, 1]
+                total = total.plus(Loop(decisions=1))
             elif operation in _KERNELS:
-                updates = any(
-                    "dynamic-update-slice" == op for c in called for _, op, _ in bodies[c]
-                )
-                part = [
-                    1,
-                    0 if updates else _bytes(shape),
-                    sum(count(c, depth)[2] for c in called),
-                    0,
-                ]
-            elif called:
-                part = count(called[0], depth)
-            total = [a + b for a, b in zip(total, part, strict=True)]
+                written = _bytes(shape) - sum(_left_in_place(bodies[each]) for each in called)
+                total = total.plus(Loop(1, written, sum(each.tanhs for each in inner)))
+            elif operation == "tanh":
+                total = total.plus(Loop(tanhs=sum(size for _, size in _arrays(shape))))
+            elif operation in ("call", "async-start"):
+                total = total.plus(inner[0])
         return total
 
-    whole = count(re.search(r"^ENTRY %(\S+)", text, re.M)[1], 1)
-    return [Loop(0, 1, *whole), *found]
+    return [count(re.search(r"^ENTRY %(\S+)", text, re.M)[1]), *found]
+
+
+def _left_in_place(kernel):
+    """The bytes of a kernel's result that it does not write, as it only updates a slice."""
+    shapes = {name: shape for name, shape, _, _ in kernel}
+    updates = [each for each in kernel if each[2] == "dynamic-update-slice"]
+    return sum(
+        _bytes(shape) - _bytes(shapes[_NAME.findall(rest)[1]]) for _, shape, _, rest in updates[-1:]
+    )
 
 
 def _arrays(shape):
     for bits, sizes in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shape):
         yield int(bits or 8) // 8, math.prod(map(int, filter(None, sizes.split(","))))
-
-
-def _entries(shape):
-    return sum(count for _, count in _arrays(shape))
 
 
 def _bytes(shape):

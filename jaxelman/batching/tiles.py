@@ -21,6 +21,7 @@ _FEWEST_LANES, _MOST_LANES = 24, 248
 _VECTOR = 8  # the floats of 64 bits in the widest vector register
 _CPU_TILE_BYTES = 32 * 2**20  # all that a tile holds: about the last cache
 _TILES_IN_MEMORY = 16  # of an accelerator. XLA's temporaries take a few times what a tile holds
+_INDEXED_BYTES = 2**32  # indices into a tile have 32 bits
 # An accelerator's tile shrinks at most twice, as each width is compiled, and by this factor. In the
 # narrowest, a member that takes a thousand times as long as the others then only doubles the work.
 _SHRINKS, _SHRINKAGE, _NARROWEST = 2, 32, 16
@@ -32,7 +33,7 @@ _ANY_TURNS = 2**31 - 1
 def lane_count(members: int, hot_bytes: int, total_bytes: int) -> int:
     """The size of a tile, given what a member's innermost loop touches and all that it holds."""
     if not on_cpu():
-        most = max(memory_bytes() // _TILES_IN_MEMORY // total_bytes, 1)
+        most = max(min(memory_bytes() // _TILES_IN_MEMORY, _INDEXED_BYTES) // total_bytes, 1)
         return math.ceil(members / math.ceil(members / most)) if members else 1
     lanes = min(max(_CACHE_BYTES // hot_bytes, _FEWEST_LANES), _MOST_LANES)
     lanes = min(lanes, _CPU_TILE_BYTES // total_bytes)

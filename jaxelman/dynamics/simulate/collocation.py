@@ -16,6 +16,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.polynomial import legendre, polynomial
 
+from ...batching.target import on_cpu
+
 DEGREE = 5
 _NEXT_HIGHEST_SHARE = 0.1  # about the ratio of successive coefficients in a smooth step
 
@@ -60,6 +62,9 @@ _ADJUGATE, _DETERMINANT = _resolvent_coefficients()
 
 def mix(matrix: np.ndarray, values: Float[Array, "k *shape"]) -> Float[Array, "m *shape"]:
     """Apply a constant matrix along the first axis."""
+    if not on_cpu():  # a GPU fuses this with its neighbours, and a matrix product with nothing
+        columns = matrix.T.astype(values.dtype).reshape(*matrix.T.shape, *[1] * (values.ndim - 1))
+        return functools.reduce(operator.add, map(jnp.multiply, columns, values))
     return jnp.tensordot(matrix.astype(values.dtype), values, 1, precision="highest")
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ...batching.closures import Closure
 from ...batching.sparse import take
+from ...batching.target import on_cpu
 from ...batching.tiles import in_each_lane
 from ...core.fields import member_field
 from ...models.activations import Activations
@@ -102,7 +103,7 @@ class Links(eqx.Module):
         if delays.shape[:2] == (1, 1):
             present = present.any((0, 1), keepdims=True)
         weights, delays, present = (jnp.swapaxes(a, 0, 1) for a in (weights, delays, present))
-        all_at_once = weights[..., 0].size * len(wanted) < _SMALL_TILE
+        all_at_once = weights[..., 0].size * len(wanted) < _SMALL_TILE and on_cpu()
         return cls(weights, delays, present, all_at_once)
 
     @property
@@ -171,6 +172,8 @@ class Links(eqx.Module):
 
 def sum_over(term: Callable[..., Array], *arrays: Array) -> Array:
     """Add up `term` over the first axis. On a CPU this is many times faster than `sum`."""
+    if not on_cpu():
+        return jax.vmap(term)(*arrays).sum(0)
     like = jax.eval_shape(term, *(array[0] for array in arrays))
 
     def add(total: Array, rows: tuple[Array, ...]) -> tuple[Array, None]:

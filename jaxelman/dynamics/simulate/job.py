@@ -14,6 +14,7 @@ from ...batching import jobs, tiles
 from ...batching.batches import Batch
 from ...batching.lockstep import Lockstep
 from ...batching.programs import bounded_jit
+from ...batching.target import on_cpu
 from ...core.checks import is_concrete
 from ...core.contexts import evaluates_at_once
 from ...core.internals import any_across_vmap
@@ -32,6 +33,9 @@ _SHARED_DELAY_CAPACITIES = 64, 4096, 65536
 _GIVEN_STEP_SLACK, _GIVEN_STEP_BYTES = 1.25, 2**27
 _TYPICAL_STEPS = 100.0  # as in the benchmarks; the length of a run must not change its chunks
 _MOST_HOT_BYTES = 4096  # counts as a member's innermost loop, which reads a few senders at a time
+# A tile takes the shortest step that any of its members needs. Over a range of delays or gains one
+# wide tile took five times the steps of narrow ones, so an accelerator has this many, if so wide.
+_CLOCKS, _LEAST_LANES = 8, 256
 
 
 def solve(mode: RunMode, batch: Batch, progress: bool | None = None) -> RunOutcome:
@@ -172,10 +176,14 @@ def lane_count(mode: RunMode, batch: Batch) -> int:
         return 1
     # A step touches a small part of the ring, so it may be larger than the usual tile.
     sizes = min(4 * _slot_bytes(given), _MOST_HOT_BYTES), _ring_bytes(mode, given) // 4
+    members = batch.size
+    if not on_cpu():
+        members = math.ceil(members / min(max(members // _LEAST_LANES, 1), _CLOCKS))
+        sizes = sizes[0], _ring_bytes(mode, given)
     if mode.moving is None:
-        return tiles.lane_count(batch.size, *sizes)
-    with_copies = tiles.lane_count(2 * batch.size, *sizes)
-    return min(batch.size, max(with_copies // 2, 1))
+        return tiles.lane_count(members, *sizes)
+    with_copies = tiles.lane_count(2 * members, *sizes)
+    return min(members, max(with_copies // 2, 1))
 
 
 def _slot_bytes(given: RunArguments) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ...batching.sparse import take
+from ...batching.target import on_cpu
 from ...core.fields import member_field
 from .collocation import DEGREE, TO_INTEGRAL, horner, mix
 
@@ -123,6 +124,8 @@ class Ring(eqx.Module):
 
     def forget(self, now: Array, reach: Array) -> Self:
         """Give up the steps that ended more than `reach` before `now`."""
+        if not on_cpu():
+            return eqx.tree_at(lambda ring: ring.depth, self, self._age(now, -reach))
         depth = jax.lax.while_loop(
             lambda depth: (depth > 0) & (self.start(depth - 1) - now <= -reach),
             lambda depth: depth - 1,
@@ -182,7 +185,12 @@ class Ring(eqx.Module):
             is_older = (older <= self.depth) & (self.start(older - 1) - now > offsets)
             return stride >> 1, jnp.where(is_older, older, age)
 
+        ages = jnp.zeros(offsets.shape, jnp.int32)
+        if not on_cpu():  # all the halvings that any depth could need, which then fuse
+            carry = jnp.int32(len(self.starts) // 2), ages
+            for _ in range(len(self.starts).bit_length() - 1):
+                carry = refine(carry)
+            return carry[1]
         # The largest power of two within the depth.
         stride = jnp.int32(1) << (31 - jax.lax.clz(jnp.maximum(self.depth, 1)))
-        start = stride, jnp.zeros(offsets.shape, jnp.int32)
-        return jax.lax.while_loop(lambda carry: carry[0] > 0, refine, start)[1]
+        return jax.lax.while_loop(lambda carry: carry[0] > 0, refine, (stride, ages))[1]

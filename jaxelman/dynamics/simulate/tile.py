@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ...batching.lockstep import AbstractTile
+from ...batching.target import launch_flops
 from ...core.internals import unchecked_output_times
 from ...core.results import Reason
 from ...models.activations import Activations
@@ -36,6 +37,7 @@ _GOLDEN_ANGLE = 2.4  # its multiples give a pattern that no symmetry of a networ
 # A step's cost, fitted to the benchmarks: for a link with a delay of its own, for a link in a
 # matrix product, for a neuron, and for starting its kernels. Vectors do this many lanes for one.
 _LINK_FLOPS, _PRODUCT_FLOPS, _NEURON_FLOPS, _STEP_FLOPS, _VECTOR_LANES = 200, 12, 1000, 40_000, 8
+_STEP_KERNELS = 64  # on an accelerator, with a sweep or two
 _OUTPUTS_PER_STEP = 16  # that cost as much as one step
 NEARLY_DONE = 0.999
 
@@ -179,7 +181,7 @@ class RunTile(AbstractTile):
         solver: SolverState = solution.solver_state  # pyright: ignore[reportAssignmentType]
         controller: ControllerState = solution.controller_state  # pyright: ignore
 
-        spent = controller.work * each + solver.ring.pieces.size + ys.size
+        spent = controller.work * each + float(solver.ring.pieces.size + ys.size)
         solver, controller = self.paused(solver, controller)
         return RunState(
             time=times[0],
@@ -225,11 +227,12 @@ class RunTile(AbstractTile):
         return jax.tree.map(lambda array: array[..., : self.member_count], outcome)
 
     @property
-    def step_flops(self) -> int:
+    def step_flops(self) -> float:
         links, lanes = self.equations.links, len(self.code)
         senders, size, _ = links.weights.shape
         in_vectors = lanes >= _VECTOR_LANES and links.delays.shape[-1] == 1
-        return _STEP_FLOPS + lanes * step_flops(size, senders, links.share_a_delay, in_vectors)
+        overhead = float(max(_STEP_FLOPS, launch_flops(_STEP_KERNELS)))
+        return overhead + lanes * step_flops(size, senders, links.share_a_delay, in_vectors)
 
     @property
     def solver(self) -> CollocationSolver:

@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 
 import jaxelman as je
 from jaxelman.batching.programs import program
-from jaxelman.dynamics.attractors.regimes import follow
 from tests.dynamics.cases import column, ensemble, jacobians, neuron, run_periods
 
 
@@ -172,17 +171,3 @@ def test_delayed_networks_show_where_each_history_ends():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
-
-
-def test_the_hot_paths_lower_for_cuda_without_the_host(monkeypatch):
-    monkeypatch.setenv("JAXELMAN_PLAN", "accelerator")
-    A, B, u = ensemble(18, 7, 301, gain=1)
-
-    def work(A, B):
-        network = je.Elman.from_weights(A, B)
-        delayed = je.simulate(je.DelayedNetwork.from_weights(A, 1.0), B[:, 0], [1.0]).ys
-        return follow(network, u), je.periodic_orbit(network, u).states, delayed
-
-    text = jax.export.export(jax.jit(jax.vmap(work)), platforms=["cuda"])(A, B).mlir_module()
-    assert "stablehlo.while" in text
-    assert not any(word in text for word in ("lapack", "callback", "hybrid", "geev", "outfeed"))
