@@ -12,6 +12,7 @@ from ...core.contexts import evaluates_at_once
 from ..orbits.orbit import Orbit
 from .discrete.cycles import Ranges
 from .discrete.family import Build, Family, Values, as_rows, call_build
+from .discrete.kernels import jacobian_entries
 from .paths.follow import Limits
 
 # A range must hold this many floats, or no step along it could be told from rounding.
@@ -131,6 +132,7 @@ def trace_for_ranges(
     fixed = {name: value for name, value in values.items() if name not in ranges}
     family = trace_family(build, {name: low for name, (low, _) in ranges.items()}, fixed)
     require_untraced(family)
+    jacobian_entries(family.types[1].shape[0], family.size)
     # A network checks its values only if they are not traced. It would clip a traced alpha.
     number, first = float_dtype().type, {name: np.ravel(x)[0] for name, x in fixed.items()}
     for share in _NEAR_END, 1 - _NEAR_END:

@@ -188,6 +188,17 @@ def test_the_default_start_may_be_a_subharmonic(float32):
 
 
 @pytest.mark.thorough
+def test_a_slow_mode_hides_no_window_of_instability():
+    def build(p):
+        weights = jnp.diag(jnp.array([0.9999, p * p - 1.0001]))
+        return je.Elman.from_weights(weights, np.ones((2, 1))), [[0.0]]
+
+    branch = je.continuation(build, {"p": (-1, 1.1)})
+    np.testing.assert_allclose(values(branch, "p"), [-0.01, 0.01], 0, 1e-8)
+    assert kinds(branch) == ["period_doubling"] * 2
+
+
+@pytest.mark.thorough
 def test_double_crossings_on_a_very_unstable_orbit(precision):
     def build(gain):
         weights = gain * np.diag([6.0, -1, -1, 0.8, 0.8])

@@ -7,6 +7,8 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Complex, Float, PyTree
 
+from ....batching.batches import Batch
+from ....batching.blas import with_one_blas_thread
 from ....batching.target import on_cpu
 from ....batching.threads import in_threads
 from ....core.fields import construct
@@ -57,6 +59,7 @@ class AbstractCycles(AbstractKind):
         self.seen = np.arange(equations.copies * self.size) < self.size
         of_states = np.tile(self.seen, self.period) / (self.period * self.size)
         self.weights = np.concatenate([of_states, np.ones(equations.parameters)])
+        self.matrices = Batch.of(like=(np.broadcast_to(0.0, (len(self.seen),) * 2), 2))
         # Rounding moves a multiplier by this much. So a neutral one counts as stable.
         self.neutral = max((2 + self.period + self.size) * self.rounding, _LEAST_NEUTRAL)
 
@@ -91,16 +94,19 @@ class AbstractCycles(AbstractKind):
         tolerance: Numbers,
         patient: bool = False,
     ) -> tuple[Points, Flags]:
-        if self.kernels.lanes > 1 or near.rows == 1:
-            return self._correct(near, guess, normal, tolerance, patient)
+        def correct_rows(rows: slice) -> tuple[Points, Flags]:
+            some = take((guess, normal, tolerance), rows)
+            return self._correct(near.take(rows), some[0], some[1], some[2], patient)
 
-        def correct_one(row: int) -> tuple[Points, Flags]:
-            one = slice(row, row + 1)
-            return self._correct(near.take(one), guess[one], normal[one], tolerance[one], patient)
+        def work() -> tuple[Points, Flags]:
+            if self.kernels.lanes > 1 or near.rows == 1:
+                return self._correct(near, guess, normal, tolerance, patient)
+            # A large network's rows are worth a core each.
+            each = map(slice, range(near.rows), range(1, near.rows + 1))
+            points, solved = zip(*in_threads(correct_rows, each, self.in_threads), strict=True)
+            return Points.join(points), np.concatenate(solved)
 
-        together = self.in_threads  # a large network's rows are worth a core each
-        points, solved = zip(*in_threads(correct_one, range(near.rows), together), strict=True)
-        return Points.join(points), np.concatenate(solved)
+        return with_one_blas_thread(self.matrices, work)
 
     @np.errstate(all="ignore")  # the rows that fail hold anything
     def _correct(

@@ -16,6 +16,7 @@ from ....batching.closures import Closure
 from ....core.checks import float_dtype, require_single
 from ....core.internals import is_reentrant
 from ....models.base import AbstractNetwork
+from ....models.delayed import AbstractDelayedNetwork
 from ....models.traced import trace_network
 from ...arguments import as_network, state_size
 from ...system import PeriodicSystem, State, flat_step
@@ -29,7 +30,9 @@ _CHECKS_KEPT = 64
 def call_build(build: Build, values: Values) -> Batch:
     """The `network` and its `inputs`, checked, with no code of the user's left in them."""
     built = build(**values)
-    if not (isinstance(built, tuple | list) and len(built) == 2):
+    if any(isinstance(part, AbstractDelayedNetwork) for part in (built, *_parts(built))):
+        raise TypeError("build returned a delayed network, but a discrete one was expected")
+    if len(_parts(built)) != 2:
         raise TypeError(
             f"build returned a {type(built).__name__}, but (network, inputs) was expected"
         )
@@ -37,6 +40,10 @@ def call_build(build: Build, values: Values) -> Batch:
     inputs = network.as_inputs(built[1], float_dtype(network, built[1]))
     require_single("what build returned", network.batch_shape or inputs.shape[:-2])
     return Batch.of(network=(trace_network(network, inputs), None), inputs=(inputs, 2))
+
+
+def _parts(built: object) -> tuple:
+    return tuple(built) if isinstance(built, tuple | list) else ()
 
 
 def as_rows(tree: PyTree, axes: int) -> Float[Array | np.ndarray, "..."]:

@@ -36,6 +36,16 @@ _MANY_MEMBERS, _LARGEST_IN_TILES = 32, 12
 _MOST_LANES = 248
 
 
+def jacobian_entries(period: int, size: int) -> int:
+    """How many entries the Jacobians of one cycle have. It raises if they are too many."""
+    if (entries := period * size**2) > _MAX_ENTRIES:
+        raise ValueError(
+            f"{period:,} steps of {size:,} unknowns need {entries:,} entries of Jacobians, but "
+            f"continuation allows at most {_MAX_ENTRIES:,}"
+        )
+    return entries
+
+
 class Kernels:
     """Runs the functions below for one family and one system of equations.
 
@@ -54,12 +64,7 @@ class Kernels:
     ):
         self.equations, self.dtype = equations, family.types[1].dtype
         size = equations.copies * family.size
-        entries = equations.period * size**2
-        if entries > _MAX_ENTRIES:
-            raise ValueError(
-                f"{equations.period} steps of {family.size} states need {entries:,} entries of "
-                f"Jacobians, but at most {_MAX_ENTRIES:,} are allowed"
-            )
+        entries = jacobian_entries(equations.period, size)
         self.lanes = 1
         if members >= _MANY_MEMBERS and (size <= _LARGEST_IN_TILES or not on_cpu()):
             self.lanes = lane_count(_MOST_LANES, 48 * size**2, 32 * entries)

@@ -5,15 +5,16 @@ import numpy as np
 from jaxtyping import Complex, Float
 
 from ....core.fields import replace
-from ...arguments import as_tolerance
 from ...orbits.orbit import Orbit
 from ..paths.explore import Departure
 from ..paths.kinds import Crossings, Event
-from ..paths.points import Flags, Links, Points, Vectors, length, peak
+from ..paths.points import Flags, Links, Points, Vectors, length
 from ..paths.switching import depart
 from . import kernels
 from .cycles import AbstractCycles, Pencils
 
+# In epsilons. A zero state has no size, so the first step from it is below any likely unit.
+_LEAST_AMPLITUDE = 0.01
 _VERDICTS = {1: True, -1: False, 0: None}
 # A unit tangent that has more than this part along the critical mode is that of a side branch.
 _ALONG_MODE = 0.999
@@ -47,21 +48,8 @@ class OrbitBranches(AbstractCycles):
         return chain.rates
 
     def events(self, crossings: Crossings) -> list[Event]:
-        before, at, after, smooth = crossings
-        is_kink = np.zeros(at.rows, bool)
-        if not smooth.all():
-            a, b = before.take(~smooth), after.take(~smooth)
-            # Rounding may have put both ends on one side of the kink.
-            more = 4 * b.fine[:, None]
-            ends = a.z - more * a.tangent, b.z + more * b.tangent
-            is_kink[~smooth] = self.run(kernels.kinked, is_kink[~smooth], a, *ends, a.memory)
-            metric = np.square(np.minimum(a.scale, b.scale)) * self.weights
-            at.z[is_kink] = Links.between(a, b, self.weights).corners(metric)[is_kink[~smooth]]
-        named = [
-            (row, *event)
-            for row, events in enumerate(_name(crossings, is_kink))
-            for event in events
-        ]
+        at, by_row = crossings.at, _name(crossings, self._find_kinks(crossings))
+        named = [(row, *event) for row, events in enumerate(by_row) for event in events]
         if not named:
             return []
         rows, kinds, angles, ranks = map(np.array, zip(*named, strict=True))
@@ -69,9 +57,8 @@ class OrbitBranches(AbstractCycles):
         # Where several modes are critical together, one coefficient does not decide.
         asked = (kinds != "fold") & (kinds != "kink") & (np.bincount(rows)[rows] == 1)
         if asked.any():
-            verdicts[asked] = self._normal_forms(at.take(rows[asked]), angles[asked], ranks[asked])[
-                1
-            ]
+            _, found = self._normal_forms(at.take(rows[asked]), angles[asked], ranks[asked])
+            verdicts[asked] = found
         orbits = self.solutions(at)
         leaves, structure = jax.tree.flatten(replace(orbits, settled=np.zeros(at.rows, bool)))
         events, halves = [], self._has_halved(at)
@@ -85,6 +72,19 @@ class OrbitBranches(AbstractCycles):
             events.append(event)
         return events
 
+    def _find_kinks(self, crossings: Crossings) -> Flags:
+        """Which links hold a kink. Their points `at` are moved to the corners."""
+        is_kink, rough = np.zeros(crossings.at.rows, bool), ~crossings.smooth
+        if rough.any():
+            a, b = crossings.before.take(rough), crossings.after.take(rough)
+            more = 4 * b.fine[:, None]  # rounding may have put both ends on one side of the kink
+            ends = a.z - more * a.tangent, b.z + more * b.tangent
+            is_kink[rough] = self.run(kernels.kinked, np.zeros(a.rows, bool), a, *ends, a.memory)
+            metric = np.square(np.minimum(a.scale, b.scale)) * self.weights
+            corners = Links.between(a, b, self.weights).corners(metric)
+            crossings.at.z[is_kink] = corners[is_kink[rough]]
+        return is_kink
+
     def _normal_forms(self, points: Points, angles: np.ndarray, ranks: np.ndarray) -> tuple:
         rows = points.z, points.memory, angles, ranks.astype(np.int32)
         return self.run(kernels.normal_forms, self.is_steep(points), points, *rows)
@@ -94,9 +94,8 @@ class OrbitBranches(AbstractCycles):
         if self.period % (2 * self.input_period):
             return np.zeros(points.rows, bool)
         cycles = self.cycles(points.z * points.scale)
-        return peak(
-            (cycles - np.roll(cycles, self.period // 2, 1)).reshape(points.rows, -1)
-        ) < np.cbrt(points.grain)
+        first, second = np.split(cycles, 2, axis=1)
+        return abs(first - second).max((1, 2)) < np.cbrt(points.grain)
 
     def critical_mode(
         self, point: Points, angle: float, rank: int
@@ -108,17 +107,13 @@ class OrbitBranches(AbstractCycles):
         self, near: Points, mode: Float[np.ndarray, "period n"], tangent: np.ndarray | None
     ) -> Departure | None:
         """Leave a branch point across the old branch's `tangent`. A doubling needs none."""
-        way, parameter = (
-            np.append(mode, 0 * self.widths)[None],
-            np.append(0 * mode, self.widths)[None],
-        )
+        way = np.append(mode, 0 * self.widths)[None]
+        parameter = np.append(0 * mode, self.widths)[None]
         birth = self.correct(near, near.z, parameter, np.full(1, np.inf))[0]
         birth = birth._replace(z=near.z, memory=near.memory)
         # The least step is well above the rounding of the state, or of zero.
         size = abs(near.z * way).max() / np.square(way).max()
-        least = max(
-            self.rounding**0.5 * size, as_tolerance(None, None, self.dtype).atol ** 0.5 / 1e3
-        )
+        least = max(self.rounding**0.5 * size, self.rounding * _LEAST_AMPLITUDE)
         if tangent is not None:
             unit = tangent / length(tangent * birth.scale, self.weights)
             across = unit * np.square(birth.scale) * self.weights
@@ -160,10 +155,8 @@ def _name(crossings: Crossings, is_kink: Flags) -> list[list[tuple[str, float, i
         )
     for row in vertices:
         # There the multiplier only touches 1, so rounding can make it seem to cross twice.
-        is_beside = (at.leg == at.leg[row]) & (
-            abs(at.place - at.place[row]) < 6 * np.cbrt(at.grain)
-        )
-        for other in np.flatnonzero(is_beside):
+        is_near = abs(at.place - at.place[row]) < 6 * np.cbrt(at.grain)
+        for other in np.flatnonzero(is_near & (at.leg == at.leg[row])):
             named[other] = [event for event in named[other] if event[0] != "fold"]
     return named
 

@@ -25,6 +25,8 @@ _JUMP = 0.75
 # Rounding moves a level by up to this many grains. Near a branch point it is this many times their
 # square root.
 _LEVEL_NOISE, _SINGULAR_LEVEL_NOISE = 64, 30
+# Levels further from zero than this are mostly the spikes of multipliers that pass through zero.
+_WATCHED = 2
 # An exponent this near zero belongs to a real multiplier near 1.
 _NEAR_ONE = 0.1
 
@@ -89,11 +91,14 @@ def doubtful_links(
     # is the last.
     columns = np.stack([least - 1, least, np.maximum(most - 1, least)], 1)
     picked = np.arange(len(widths))[:, None], np.clip(columns, 0, levels.shape[1] - 1)
-    near = _Profile._make(table[picked] for table in _Profile.of(levels, widths, linked))
+    every, noise = _Profile.of(levels, widths, linked), _LEVEL_NOISE * chain.grain[1:]
+    near = _Profile._make(table[picked] for table in every)
+    # A slow mode can lie between zero and a level that is about to cross, so watch others too.
+    is_watched = np.minimum(abs(every.before), abs(every.after)) < _WATCHED
+    is_watched[picked] = True
     # A parabola through both ends touches zero if its sag reaches this.
-    room = np.square(np.sqrt(abs(near.before)) + np.sqrt(abs(near.after))) / 4
-    noise = _LEVEL_NOISE * chain.grain[1:]
-    may_dip = (_CURVATURE_SAFETY * near.sag > room + noise[:, None]).any(1)
+    room = np.square(np.sqrt(abs(every.before)) + np.sqrt(abs(every.after))) / 4
+    may_dip = (is_watched & (_CURVATURE_SAFETY * every.sag > room + noise[:, None])).any(1)
     is_doubtful = linked & (crosses | (may_dip & (widths > 2 * chain.coarse[1:])))
     is_neutral = np.any(np.maximum(abs(near.before), abs(near.after)) < noise[:, None], axis=1)
     if is_whole:  # along a continuum of solutions, rounding decides the signs

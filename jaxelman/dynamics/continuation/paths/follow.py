@@ -73,7 +73,7 @@ def follow(
     """
     count, here = firsts.rows, firsts
     zeros = np.zeros(count, int)
-    legs = _Legs(np.arange(count), steps, 0 * here.z, zeros == 0, zeros, goals, peak(here.z))
+    legs = _Legs(np.arange(count), steps, 0 * here.z, zeros == 0, zeros, goals, _size(kind, here))
     found, ends, end = [firsts], zeros.copy(), _ends_at_bounds(kind, firsts)
     while True:
         if (over := end != _GOING).any():
@@ -121,12 +121,17 @@ def _advance(
             end[stuck[~turned]] = End.stalled
     bend[~smooth] = 0
 
-    size, taken = peak(new.z), legs.taken + taken
+    size, taken = _size(kind, new), legs.taken + taken
     end[(taken >= limits.max_steps) & (end == _GOING)] = End.max_steps
+    # A leg has diverged if it has grown by most of its digits while its parameters stood still.
     least_size = size * np.where(end == End.stalled, 1 / _BLOW_UP, new.grain**0.75)
     size = np.where(moved & (speed * step > here.coarse), size, legs.size)
     end[least_size > size] = End.diverged
     return new, _Legs(legs.index, following, bend, moved, taken, legs.goal, size), end
+
+
+def _size(kind: AbstractKind, points: Points) -> Numbers:
+    return peak(points.z) + (kind.high[-1] - kind.low[-1])
 
 
 class _Attempts(NamedTuple):

@@ -14,7 +14,7 @@ from .points import Points, peak
 
 _RATIO, _RUNGS_AT_ONCE = 3.0, 8
 # From the least step, this reaches a state whose unit is 1e12.
-_MOST_RUNGS = 56
+_MOST_RUNGS = 64
 # The change that is allowed, in cube roots of the rounding. Much less would not show the stability.
 _CHANGE = 2
 
