@@ -8,11 +8,14 @@ from tests.dynamics.continuation import cases
 from tests.dynamics.continuation.cases import kinds, map_at, neuron, neuron_fold, scalar_map, values
 
 
-def follow_map(ends, at, **options):
-    """From a guessed orbit, as `periodic_orbit` would have to be compiled for anything else."""
-    state = at["offset"] + at["unit"] * options.pop("x")
+def orbit_at(state):
+    """As a guess, it spares the compilation of `periodic_orbit`."""
     cycle, found = np.full((1, 1), state), np.array(True)
-    guess = je.Orbit(cycle, cycle, np.zeros(()), found, je.Result(np.array(0)), found, 1)
+    return je.Orbit(cycle, cycle, np.zeros(()), found, je.Result(np.array(0)), found, 1)
+
+
+def follow_map(ends, at, x, **options):
+    guess = orbit_at(at["offset"] + at["unit"] * x)
     call = je.bifurcation_diagram if "depth" in options else je.continuation
     return call(scalar_map, {"p": ends}, at, guess=guess, **options)
 
@@ -94,7 +97,7 @@ def test_no_units_make_it_jump_over_a_hysteresis(gain, unit, offset, ends):
 def test_it_keeps_to_its_side_of_an_imperfect_pitchfork(bias):
     at = map_at(cases.NEURON, offset=1.0, p=bias)
     del at["c"]
-    guess = follow_map((0, 1), at | {"c": 0.0}, x=0.0).where(p=bias)[0]
+    guess = orbit_at(1.0)
     branch = je.continuation(scalar_map, {"c": (0, 2)}, at, guess=guess)
     assert not branch.bifurcations and branch.solutions.states[-1] > 1.95
 
@@ -137,7 +140,7 @@ def test_a_change_at_a_kink_is_reported_as_such(gain, expected):
 def test_a_branch_that_cannot_go_on_keeps_its_points_and_holds_up_no_other():
     at = map_at(np.array([cases.POLE, cases.JUMP, cases.CIRCLE, cases.NEURON]), p=0.0)
     at["p"] = np.array([0, 0, 1.5, 0])
-    guess = follow_map((0, 1), map_at(cases.NEURON), x=0.0).where(p=0.5)[0]
+    guess = orbit_at(0.5)
     with pytest.warns(je.NumericalWarning, match="3 of 4 failed"):
         branches = je.continuation(scalar_map, {"p": (0, 2)}, at, guess=guess)
     reasons = [je.Reason(code).name for code in branches.result.code]
@@ -185,6 +188,14 @@ def test_the_default_start_may_be_a_subharmonic(float32):
     (flip,) = branch.bifurcations
     slope = flip.parameters["gain"] * (1 - flip.solution.states[0, 0] ** 2)
     assert flip.solution.period == 1 and abs(slope + 1) < 1e-3
+
+
+@pytest.mark.thorough
+def test_a_large_batch_under_the_accelerators_plan(float32, accelerator):
+    gains, guess = np.linspace(1.1, 2, 40), orbit_at(0.0)
+    branches = je.continuation(neuron, {"drive": (-1, 1)}, {"gain": gains, "drive": 0}, guess=guess)
+    folds = [max(values(branch, "drive")) for branch in branches]
+    np.testing.assert_allclose(folds, neuron_fold(gains), atol=1e-6)
 
 
 @pytest.mark.thorough

@@ -124,8 +124,9 @@ def doubtful_links(
     clearance = np.where(at_vertex, 3 * np.cbrt(end.grain), end.coarse)
     is_short = width < SHORT * clearance
     gap = np.where(is_singular | ~is_short, clearance, end.fine) / width
-    is_known = (np.minimum(error, 1) * width < end.fine) | (is_singular & (error < 1))
-    is_known = is_short & (is_known | is_neutral[first])
+    # The angle is interpolated along a line, so its error is the square of the width.
+    is_known = (np.minimum(error, 1) * width < end.fine) & (np.square(width) < 4 * end.fine)
+    is_known |= is_short & (is_neutral[first] | (is_singular & (error < 1)))
     is_faint = np.maximum(abs(near.before), abs(near.after)).min(
         1
     ) < _SINGULAR_LEVEL_NOISE * np.sqrt(end.grain)
