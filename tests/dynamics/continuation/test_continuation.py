@@ -10,7 +10,7 @@ from tests.dynamics.continuation.cases import kinds, map_at, neuron, neuron_fold
 
 def orbit_at(state):
     """As a guess, it spares the compilation of `periodic_orbit`."""
-    cycle, found = np.full((1, 1), state), np.array(True)
+    cycle, found = np.reshape(state, (1, -1)), np.array(True)
     return je.Orbit(cycle, cycle, np.zeros(()), found, je.Result(np.array(0)), found, 1)
 
 
@@ -210,14 +210,39 @@ def test_a_slow_mode_hides_no_window_of_instability():
 
 
 @pytest.mark.thorough
-def test_double_crossings_on_a_very_unstable_orbit(precision):
+def test_double_crossings_on_a_very_unstable_orbit(float32):
     def build(gain):
         weights = gain * np.diag([6.0, -1, -1, 0.8, 0.8])
         return je.Elman.from_weights(weights, np.ones((5, 1))), np.zeros(31)
 
     branch = je.continuation(build, {"gain": (0.5, 1.5)})  # the first multiplier reaches 4e29
     assert kinds(branch) == ["period_doubling"] * 2 + ["branch_point"] * 2
-    np.testing.assert_allclose(
-        values(branch, "gain"), [1, 1, 1.25, 1.25], np.finfo(precision).eps ** 0.6
-    )
+    np.testing.assert_allclose(values(branch, "gain"), [1, 1, 1.25, 1.25], 1e-5)
     assert branch.unstable[[0, -1]].tolist() == [1, 5]
+
+
+@pytest.mark.thorough
+def test_criticality_follows_the_closed_forms(float32):
+    """Quadratic terms can overturn the cubic one (Kuznetsov, Elements, chapter 4)."""
+
+    def build(p, square, cubic, angle):
+        def step(state, u):
+            z = state[0] + 1j * state[1]
+            z = p * jnp.exp(1j * angle) * z + square * z * (z + z.conj()) + cubic * z * z * z.conj()
+            flip = -0.5 * p * state[2] + square * state[2] ** 2 + cubic * state[2] ** 3
+            return jnp.stack([z.real, z.imag, flip]), state
+
+        return je.from_step(step, np.zeros(3)), [[0.0]]
+
+    square, cubic, angle = np.random.default_rng(0).uniform([-1, -2, 0.3], [1, 2, 1.8], (16, 3)).T
+    at = {"square": square, "cubic": cubic, "angle": angle}
+    guess = orbit_at(np.zeros(3))
+    torus, flip = zip(
+        *(b.bifurcations for b in je.continuation(build, {"p": (0, 3)}, at, guess=guess)),
+        strict=True,
+    )
+    mu = np.exp(1j * angle)
+    quadratic = square**2 * np.real((1 - 2 * mu) / (mu**2 * (1 - mu)) + 0.5)
+    assert [point.supercritical for point in torus] == list(cubic * np.cos(angle) < quadratic)
+    assert [point.supercritical for point in flip] == list(cubic + square**2 > 0)
+    np.testing.assert_allclose([point.angle for point in torus], angle, 1e-5)
