@@ -33,6 +33,7 @@ nav:
       - memories.md
       - proofs.md
       - equilibria.md
+      - devices.md
       - plots.md
       - command-line.md
   - Benchmarks:
@@ -46,6 +47,7 @@ nav:
       - benchmarks/fit.md
       - benchmarks/trained.md
       - benchmarks/reservoirs.md
+      - benchmarks/kernels.md
       - benchmarks/memory.md
       - benchmarks/proofs.md
       - benchmarks/calls.md

@@ -34,6 +34,7 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)$", re.M)
 _NAME = re.compile(r"%([\w.-]+)")
+_WIDE_BYTES = 4096
 _KERNELS = "fusion", "copy", "copy-start", "custom-call", "sort"
 
 
@@ -58,6 +59,7 @@ class Loop(NamedTuple):
     """One pass through a loop's body, with the loops of known length inside it."""
 
     kernels: int = 0
+    wide: int = 0  # those of the kernels that work on members, and not on a few counters
     written: int = 0  # bytes
     tanhs: int = 0  # evaluations of the activation, over all lanes
     decisions: int = 0  # the loops and branches inside it, for which the host must be asked
@@ -88,7 +90,9 @@ def loops(program):
                 total = total.plus(Loop(decisions=1))
             elif operation in _KERNELS:
                 written = _bytes(shape) - sum(_left_in_place(bodies[each]) for each in called)
-                total = total.plus(Loop(1, written, sum(each.tanhs for each in inner)))
+                total = total.plus(
+                    Loop(1, written >= _WIDE_BYTES, written, sum(each.tanhs for each in inner))
+                )
             elif operation == "tanh":
                 total = total.plus(Loop(tanhs=sum(size for _, size in _arrays(shape))))
             elif operation in ("call", "async-start"):

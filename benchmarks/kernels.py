@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import jaxelman as je
+from jaxelman.batching import tiles
 from jaxelman.batching.fused.loops import block_length
 from jaxelman.dynamics.attractors.regimes import follow
 
@@ -59,8 +60,11 @@ def burn_in(network, u):
 CASES = {
     "vmapped scan": [("3", partial(discrete, burn_in, 3, 256, 256))],
     "periodic_orbit": [
-        (f"{n}, {period}", partial(discrete, je.periodic_orbit, n, period))
-        for n, period in ((3, 3), (8, 4), (32, 64))
+        (
+            f"{n}, {period}",
+            partial(discrete, partial(je.periodic_orbit, settled_only=True), n, period),
+        )
+        for n, period in ((3, 3), (8, 4))
     ],
     "sweep": [("3, 3", partial(discrete, follow, 3, 3))],
     "lyapunov": [("3, 3, count=1", partial(discrete, partial(je.lyapunov, count=1), 3, 3, 66))],
@@ -73,10 +77,19 @@ CASES = {
 
 if __name__ == "__main__":
     os.environ |= {"JAXELMAN_PLAN": "accelerator", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+    tiles._SHRINKS = 0  # only the widest tile is counted, and each takes as long to compile
     logging.disable(logging.CRITICAL)  # the plugin reports that it finds no device
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
-    columns = "call", "n, N", "kernels a step", "steps a pass", "bytes a step", "temporaries, bytes"
+    columns = (
+        "call",
+        "n, N",
+        "steps a pass",
+        "kernels a step",
+        "over members",
+        "written",
+        "temporaries",
+    )
     print_row(*columns)
     print("|---" * len(columns) + "|")
     for name in sys.argv[1:] or CASES:
@@ -84,4 +97,6 @@ if __name__ == "__main__":
             program, loop, steps, lanes = count()
             temporaries = program.memory_analysis().temp_size_in_bytes // MEMBERS
             written = round(loop.written / steps / lanes)
-            print_row(name, sizes, loop.kernels / steps, steps, written, temporaries)
+            print_row(
+                name, sizes, steps, loop.kernels / steps, loop.wide / steps, written, temporaries
+            )

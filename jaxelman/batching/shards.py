@@ -123,7 +123,6 @@ def _within_shard(solve: Solve, options: tuple, varying: frozenset[str], batch: 
     arguments, and put it back on the results. A gradient recomputes what lies between, so that no
     array leaves the `shard_map` without its type.
     """
-
     mesh = jax.sharding.get_abstract_mesh()
 
     def vary(array: Array) -> Array:

@@ -135,7 +135,7 @@ def lanes_of(record: PyTree) -> int:
     return jax.tree.leaves(record)[0].shape[-1]
 
 
-def where_lanes(mask: Bool[Array, " #lanes"] | bool, new: Record, old: Record) -> Record:
+def where_lanes(mask: Bool[Array, "*#lanes"] | bool, new: Record, old: Record) -> Record:
     """The record `new` in some lanes of a tile, and `old` in the others."""
     return jax.tree.map(lambda new, old: jnp.where(mask, new, old), new, old)
 

@@ -35,8 +35,9 @@ def test_a_fused_scan_equals_a_plain_one(accelerator, step, fused_steps):
 
     fused = jax.jit(run(loops.scan))
     jax.tree.map(assert_allclose, fused(STATE), run(jax.lax.scan)(STATE))
-    text = fused.trace(STATE).lower(lowering_platforms=("cuda",)).as_text()
-    assert len(re.findall("call @closed_call", text)) == fused_steps
+    traced = fused.trace(STATE)
+    assert max(map(int, re.findall(r"unroll=(\d+)", str(traced.jaxpr))), default=1) == fused_steps
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert bool(re.search(r"tanh.*<16xf64>", text)) == (step is fusable)
 
 

@@ -13,10 +13,14 @@ from jaxelman.core.internals import (
     any_across_vmap,
     is_reentrant,
     literals_as_constants,
+    maps_over_shards,
     max_across_vmap,
+    retyped,
     torch_forward_hooks,
     unchecked_output_times,
+    varying_axes,
     with_last_gradient,
+    without_varying_types,
 )
 
 
@@ -71,3 +75,20 @@ def test_diffrax_saves_at_given_times_with_no_callback():
     ts = jnp.array([0.3, 0.9])  # fewer than the steps
     np.testing.assert_allclose(np.concatenate(states(ts)), [0.3, 0.9, 1])
     assert "callback" not in str(jax.make_jaxpr(states)(ts))
+
+
+def test_a_shards_types_can_be_read_and_taken_away():
+    mesh, spec = jax.make_mesh((1,), ("x",), devices=jax.devices()[:1]), jax.P("x")
+
+    def shard(x):
+        own = jax.sharding.get_abstract_mesh()
+        assert varying_axes(x) == {"x"} and not varying_axes(retyped(x, own))
+        with without_varying_types():
+            assert not varying_axes(x + x)
+        return retyped(2 * retyped(x, own), own, frozenset("x"))
+
+    with jax.set_mesh(mesh):
+        x = jax.device_put(np.ones(2), spec)
+        total = jax.jit(jax.grad(lambda x: jax.shard_map(shard, out_specs=spec)(x).sum()))
+        np.testing.assert_array_equal(total(x), [2, 2])
+        assert jax.vmap(lambda _: maps_over_shards())(x).all() and not maps_over_shards()

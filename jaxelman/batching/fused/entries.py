@@ -129,7 +129,7 @@ class EntryInterpreter:
         if name in _ELEMENTWISE:
             return functools.partial(_each, functools.partial(equation.primitive.bind, **given))
         if name in _REDUCTIONS:
-            return functools.partial(_reduce, _REDUCTIONS[name], given["axes"])
+            return functools.partial(_reduce, _REDUCTIONS[name], [*map(int, given["axes"])])
         match name:
             case "dot_general" if len({atom.aval.dtype for atom in _atoms(equation)}) == 1:
                 return functools.partial(_dot, given["dimension_numbers"])

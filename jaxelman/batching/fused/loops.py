@@ -59,19 +59,20 @@ def repeat(
         return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
 
     def if_wanted(old: Carry, at: list[Array]) -> tuple[Carry, None]:
-        index, count = at
-        return where_lanes(index < count, body(index, old), old), None
+        index, left = at
+        return where_lanes(left > 0, body(index, old), old), None
 
     def in_blocks(body: Callable, carry: PyTree, xs: list[Array], unroll: int = 1) -> tuple:
-        indices, counts = xs
+        indices, left = xs
 
         def block(number: Array, carry: PyTree) -> PyTree:
-            return jax.lax.scan(body, carry, [indices + number * length, counts], unroll=unroll)[0]
+            now = [indices + number * length, left - number * length]
+            return jax.lax.scan(body, carry, now, unroll=unroll)[0]
 
-        return jax.lax.fori_loop(jnp.int32(0), (counts[0] + length - 1) // length, block, carry), []
+        return jax.lax.fori_loop(jnp.int32(0), (left[0] + length - 1) // length, block, carry), []
 
-    xs = [jnp.arange(length, dtype=jnp.int32), jnp.full(length, count, jnp.int32)]
-    return _fuse(in_blocks, if_wanted, carry, xs, steps)[0]
+    indices = jnp.arange(length, dtype=jnp.int32)
+    return _fuse(in_blocks, if_wanted, carry, [indices, jnp.int32(count) - indices], steps)[0]
 
 
 def block_length(steps: int) -> int:
@@ -83,7 +84,7 @@ def block_length(steps: int) -> int:
 
 
 def _fuse(drive: Drive, body: Callable, carry: PyTree, xs: PyTree, steps: int) -> tuple:
-    # A long body holds a loop of its own, which is fused instead.
+    # A body of many steps holds a loop of its own, which is fused instead.
     if not (on_cpu() or _IN_FUSED_BODY.get() or steps > _FUSED_STEPS) and len(
         jax.tree.leaves(xs)[0]
     ):

@@ -232,8 +232,8 @@ def _arnoldi(
         values, _, weights = eigensystem(matvec(basis, images.T), with_left=False)
         weights = weights / jnp.linalg.norm(weights, axis=0)
         best = abs(values).argmax() if target is None else abs(values - target).argmin()
-        vector = matvec(basis.T, weights[:, best])
-        residual = matvec(images.T, weights[:, best]) - values[best] * vector
+        vector = weights[:, best] @ basis
+        residual = weights[:, best] @ images - values[best] * vector
         allowed = eps**_ACCURACY * abs(values[best]) + 8 * eps * abs(images).max()
         is_real = jnp.linalg.norm(residual.real) > jnp.linalg.norm(residual.imag)
         mixing, filled = _leading_subspace(values, weights)

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Complex, Float
 
-from ...batching.linalg import each_matrix, matvec, prefers_library
+from ...batching.linalg import each_matrix, prefers_library
+from ...core.contexts import standard_modes
 from .structure import balance, reachable
 
 Square = Complex[Array, "n n"]
@@ -43,7 +44,7 @@ def eigensystem(matrix: Float[Array, "n n"], with_left: bool = True) -> Eigensys
     alone = jax.custom_batching.custom_vmap(by_library)
 
     @alone.def_vmap
-    def _(size: int, _: list, matrices: Array) -> tuple[Eigensystem, Eigensystem]:
+    def _(size: int, in_batched: list, matrices: Array) -> tuple[Eigensystem, Eigensystem]:
         return jax.vmap(_by_qr)(matrices), Eigensystem._make([True] * 3)
 
     return alone(matrix)
@@ -63,6 +64,7 @@ def eigensystems(tile: Float[Array, "n n lanes"]) -> Eigensystem:
     return jax.vmap(_by_qr, -1, -1)(tile)
 
 
+@standard_modes
 def _by_qr(matrix: Float[Array, "n n"]) -> Eigensystem:
     order, same_loop = _block_triangular_order(matrix != 0)
     units = balance(jnp.where(same_loop, abs(matrix), 0)[..., None])[:, 0]
@@ -70,8 +72,8 @@ def _by_qr(matrix: Float[Array, "n n"]) -> Eigensystem:
     size = jnp.maximum(abs(balanced).max(), jnp.finfo(matrix.dtype).tiny)
     triangle, basis = _schur(balanced / size)
     basis = basis[jnp.argsort(order)]
-    right = matvec(basis, _triangular_vectors(triangle))
-    left = matvec(basis, _triangular_vectors(triangle.conj().T[::-1, ::-1])[::-1, ::-1])
+    right = basis @ _triangular_vectors(triangle)
+    left = basis @ _triangular_vectors(triangle.conj().T[::-1, ::-1])[::-1, ::-1]
     values = _as_of_a_real_matrix(jnp.diagonal(triangle)) * size
     return Eigensystem(values, left / units[:, None], right * units[:, None])
 
@@ -108,7 +110,7 @@ def _schur(matrix: Float[Array, "n n"]) -> tuple[Square, Square]:
     return jnp.triu(both[:n]), both[n:]
 
 
-def _hessenberg(both: Float[Array, "2*n n"]) -> Float[Array, "2*n n"]:
+def _hessenberg(both: Float[Array, "rows n"]) -> Float[Array, "rows n"]:
     """Householder reflections, which clear each column below its subdiagonal."""
     n = both.shape[1]
     rows = jnp.arange(n)
@@ -133,14 +135,14 @@ def _unit(vector: Array) -> Array:
     return vector / jnp.maximum(jnp.linalg.norm(vector), 1)
 
 
-def _coupled(hessenberg: Square) -> Bool[Array, " n-1"]:
+def _coupled(hessenberg: Square) -> Bool[Array, " places"]:
     """Which entries of the subdiagonal are not yet negligible."""
     sizes, limits = abs(jnp.diagonal(hessenberg)), jnp.finfo(hessenberg.dtype)
     negligible = limits.eps * (sizes[:-1] + sizes[1:]) + limits.tiny / limits.eps
     return abs(jnp.diagonal(hessenberg, -1)) > negligible
 
 
-def _qr_sweep(both: Array, coupled: Bool[Array, " n-1"], disturbed: Array) -> Array:
+def _qr_sweep(both: Array, coupled: Bool[Array, " places"], disturbed: Array) -> Array:
     """One implicit QR step on each unreduced block, as a Givens rotation for each pair of rows."""
     n = both.shape[1]
     columns, places = jnp.arange(n), jnp.arange(n - 1)
@@ -170,7 +172,7 @@ def _qr_sweep(both: Array, coupled: Bool[Array, " n-1"], disturbed: Array) -> Ar
     return jax.lax.scan(rotate, both, (places, coupled, is_first, shifts))[0]
 
 
-def _wilkinson_shifts(hessenberg: Square, disturbed: Array) -> Complex[Array, " n-1"]:
+def _wilkinson_shifts(hessenberg: Square, disturbed: Array) -> Complex[Array, " places"]:
     """For each 2 x 2 block on the diagonal, the eigenvalue that is nearer to its last entry."""
     main, above, below = (jnp.diagonal(hessenberg, k) for k in (0, 1, -1))
     half_gap, mean = (main[:-1] - main[1:]) / 2, jnp.sqrt(above) * jnp.sqrt(below)
