@@ -1,6 +1,6 @@
-"""`fit` with default settings on two measured systems.
+"""`fit` with default settings on two measured systems, and on a long simulated record.
 
-Run it as `python -m benchmarks.fit [tanks] [mirror]`, with JAXELMAN_DATA naming the data's folder.
+Run it as `python -m benchmarks.fit [tanks] [mirror] [long]`. JAXELMAN_DATA names the data's folder.
 docs/benchmarks/fit.md says where the files come from. Their credit:
 
 - Cascaded tanks: Schoukens, Mattsson, Wigren and Noël, doi:10.4121/12960104, CC BY-SA 4.0.
@@ -14,11 +14,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import scipy.signal
 
 import jaxelman as je
 
 from .timing import print_header, print_row
 
+SYSTEMS = "tanks", "mirror", "long"
 STATE_SAMPLES = 50  # of the tanks' test record: they may set the state, and are not scored
 
 
@@ -69,14 +71,34 @@ def mirror(folder):
         print_row(name, *errors, float(np.mean(errors)))
 
 
+def oscillator(samples, rng):
+    """A hardening spring under coloured noise, and its position with noise of 1% of its spread."""
+    u = scipy.signal.lfilter([0.05], [1, -0.5], rng.normal(size=samples))
+    y, speed, position = np.empty(samples), 0.0, 0.0
+    for k, force in enumerate(u):
+        speed = 0.8 * speed - 0.25 * position - 0.3 * position**3 + force
+        y[k] = position = position + speed
+    return u[:, None], (y + 0.01 * y.std() * rng.normal(size=samples))[:, None]
+
+
+def long_record(lengths=(4096, 65_000)):
+    rng = np.random.default_rng(0)
+    (u, y), (test_u, test_y) = oscillator(65_000, rng), oscillator(20_000, rng)
+    print_header("A long record, 8 units", "Samples", "Test error, %", "Seconds")
+    for length in lengths:
+        fitted, seconds = timed_fit((1, 8, 1), u[:length], y[:length], seed=0)
+        errors = (fitted.model(test_u)[0] - test_y)[100:]
+        print_row(length, float(100 * np.sqrt(np.mean(errors**2)) / test_y.std()), seconds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("systems", nargs="*", default=["tanks", "mirror"], help="tanks, mirror")
+    parser.add_argument("systems", nargs="*", default=SYSTEMS, help=", ".join(SYSTEMS))
     parser.add_argument("--seeds", type=int, default=11, help="how many fits of the tanks")
     parser.add_argument("--float64", action="store_true", help="in place of JAX's default")
     arguments = parser.parse_args()
-    if unknown := set(arguments.systems) - {"tanks", "mirror"}:
-        parser.error(f"the systems are tanks and mirror, not {', '.join(unknown)}")
+    if unknown := set(arguments.systems) - set(SYSTEMS):
+        parser.error(f"the systems are {', '.join(SYSTEMS)}, not {', '.join(unknown)}")
     if "JAXELMAN_DATA" not in os.environ:
         parser.error("set JAXELMAN_DATA to the folder that holds the data")
     folder = Path(os.environ["JAXELMAN_DATA"])
@@ -85,6 +107,8 @@ def main():
         tanks(folder, arguments.seeds)
     if "mirror" in arguments.systems:
         mirror(folder)
+    if "long" in arguments.systems:
+        long_record()
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def ring(size):
     )
 
 
+@pytest.mark.thorough
 def test_runs_orbits_and_their_gradients():
     def loss(net):
         return (je.periodic_orbit(net, INPUTS).outputs ** 2).sum() + net(INPUTS)[0].sum()
@@ -49,7 +50,8 @@ def test_a_sweep_scales_sparse_weights(float32):
     np.testing.assert_allclose(sparse.exponent, dense.exponent, atol=1e-3)
 
 
-@pytest.mark.parametrize("shared", [pytest.param(True, marks=pytest.mark.thorough), False])
+@pytest.mark.thorough
+@pytest.mark.parametrize("shared", [True, False])
 def test_delayed_runs(shared):
     ts, histories = np.linspace(0, 4, 5), np.array([HISTORY, -HISTORY / 2])
     sparse = je.DelayedNetwork.from_weights(

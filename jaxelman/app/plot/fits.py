@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -24,7 +25,7 @@ def fit(
         fit: What `fit` returns.
         ax: Where to draw.
         channels: Which outputs. All by default.
-        sequence: Which of a batch of sequences, counted along its flattened axes.
+        sequence: Which of a batch or list of sequences, counted along its flattened axes.
 
     Returns:
         The axes.
@@ -38,15 +39,20 @@ def fit(
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is a {type(fit).__name__}, but a Fit was expected")
-    shape = -1, *fit.outputs.shape[-2:]
-    measured, predicted = (np.reshape(np.asarray(y), shape) for y in (fit.outputs, fit.predictions))
+    measured, predicted = (
+        [one for y in jax.tree.leaves(ys) for one in np.reshape(np.asarray(y), (-1, *y.shape[-2:]))]
+        for ys in (fit.outputs, fit.predictions)
+    )
     (index,) = chosen("sequence", sequence, len(measured))
-    channels = chosen("channels", channels, shape[-1])
+    channels = chosen("channels", channels, measured[0].shape[-1])
     ax = axes(ax, (8, 3.5))
     dots = {"linestyle": "", "marker": ".", "markersize": 5, "markeredgewidth": 0}
     for place, channel in enumerate(channels):
-        data, model = measured[index, :, channel], predicted[index, :, channel]
-        label = f"output {channel}, RMSE {np.sqrt(np.mean((model - data) ** 2)):.3g}"
+        data, model = measured[index][:, channel], predicted[index][:, channel]
+        errors = (model - data)[~np.isnan(data)]
+        label = f"output {channel}" + (
+            f", RMSE {np.mean(errors**2) ** 0.5:.3g}" if errors.size else ""
+        )
         ax.plot(data, color=colour(place) if len(channels) > 1 else GREY, alpha=0.6, **dots)
         ax.plot(model, color=colour(place), linewidth=1.2, label=label)
     legend(

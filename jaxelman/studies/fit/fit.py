@@ -1,11 +1,13 @@
 """Fit a discrete network to measured sequences, by minimising the error of its free run.
 
 This is the output-error method of system identification. objective.py states the loss, starts.py
-where the restarts begin, and search.py how one of them is chosen.
+where the restarts begin, and search.py how they race. On long data they do so on a part
+(parts.py), and on scarce data they then vote (consensus.py).
 """
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ...core import fields
-from ...core.checks import as_count, as_key, float_dtype, is_concrete, require_single
+from ...core.checks import as_argument, as_count, as_key, float_dtype, is_concrete, require_single
 from ...core.contexts import standard_modes
 from ...core.progress import progress as progress_bar
 from ...dynamics.arguments import as_network
@@ -24,9 +26,12 @@ from ...models.offers import takes_units
 from ...models.traced import TracedActivations, trace_network, with_arrays
 from ...models.units import Units
 from ...models.wrapped import from_step
-from ..optimise.sensitivity import as_records
+from ..optimise.sensitivity import output_size
 from . import contracting
+from .consensus import consensus
 from .objective import Training, compiled, decode, simulate
+from .parts import on_whole, part_of
+from .records import Record, Table, as_record_list, as_sample_weights, is_list_of_records
 from .search import Winner, race, relax, tighten
 from .settings import FitSettings, default_settings
 from .starts import starts
@@ -34,10 +39,15 @@ from .units import Rescaled
 
 _ORDINARY_SCALE = 3  # data within this factor of standard suits any network as it is
 _WRAPPER_HANDICAP = 0.3  # in the logarithm of the RMSE: how much better a wrapper must be
+_SHARE_ON_WHOLE = 0.25  # of the steps, which the winner on a part then takes on all the data
+
+Sequences = Float[Array, "... time _"] | list[Float[Array, "_ _"]]
 
 
 class Fit(eqx.Module):
     """What `fit` returns. Everything but the losses is in the data's own units.
+
+    Given a list of records of different lengths, it holds their sequences in lists too.
 
     Attributes:
         model: The trained network.
@@ -49,6 +59,7 @@ class Fit(eqx.Module):
         predictions: What the model answers to `inputs`, from `state`.
         restart_losses: Each restart's loss when it left the race. Infinite if it could not start.
         regularization: The strength that the model was last trained with.
+        weights: Of each entry of the outputs, if any were given.
 
     Example:
         ```python
@@ -61,20 +72,29 @@ class Fit(eqx.Module):
     model: AbstractNetwork
     losses: Float[Array, " steps"]
     state: PyTree
-    inputs: Float[Array, "*batch time r"]
-    outputs: Float[Array, "*batch time m"]
-    predictions: Float[Array, "*batch time m"]
+    inputs: Sequences
+    outputs: Sequences
+    predictions: Sequences
     restart_losses: Float[Array, " restarts"]
     regularization: float
+    weights: Sequences | None = None
 
     @property
+    @standard_modes
     def rmse(self) -> Float[Array, " m"]:
-        """Each channel's root mean squared error on the training data."""
-        errors = (self.predictions - self.outputs).reshape(-1, self.outputs.shape[-1])
-        return jnp.sqrt(jnp.mean(jnp.square(errors), axis=0))
+        """Each channel's root mean squared error on the training data, with its weights."""
+
+        def rows(sequences: Sequences) -> Array:
+            arrays = jax.tree.leaves(sequences)
+            return jnp.concatenate([array.reshape(-1, array.shape[-1]) for array in arrays])
+
+        outputs = rows(self.outputs)
+        weights = ~jnp.isnan(outputs) * (1 if self.weights is None else rows(self.weights))
+        errors = jnp.where(weights > 0, rows(self.predictions) - outputs, 0)
+        return jnp.sqrt((weights * jnp.square(errors)).sum(0) / weights.sum(0))
 
     def __repr__(self) -> str:
-        if not (isinstance(self.outputs, jax.Array) and is_concrete(self)):
+        if not (isinstance(self.losses, jax.Array) and is_concrete(self)):
             return eqx.tree_pformat(self)
         rmse = np.array2string(np.asarray(self.rmse), formatter={"all": "{:.3g}".format})
         return (
@@ -91,6 +111,7 @@ def fit(
     periodic: bool = False,
     *,
     key: PRNGKeyArray,
+    weights: Any = None,
     contraction: float | None = None,
     state: PyTree | None = None,
     trainable: PyTree | None = None,
@@ -103,17 +124,20 @@ def fit(
 
     Args:
         network: Any one discrete network.
-        inputs: One sequence (time, r), or a batch (..., time, r). A vector is one channel.
-        outputs: What was measured, likewise. Row k answers row k of `inputs`.
+        inputs: One sequence (time, r), a batch (..., time, r), or a list of sequences of any
+            lengths. A vector is one channel.
+        outputs: What was measured, likewise. Row k answers row k of `inputs`. NaN is missing.
         periodic: Each sequence is one period of a steady state, so the loss sits on the orbit that
             the network reaches from rest.
         key: A JAX random key, for the restarts.
+        weights: Of the squared errors: one for each row of the outputs, or for each entry. Give a
+            list for a list of sequences.
         contraction: Keep the network contracting at this rate per step, as `certify` then proves.
         state: The state that `inputs[0]` meets, if known. Otherwise it is fitted too.
         trainable: Which arrays to train. The default is `trainable(network)`, which leaves alpha.
         regularization: The strength of a penalty on sensitivity to noise in the state, and on large
             weights. 1 suits scarce data, and 0 is none. By default it is chosen from the data.
-        restarts: How many starts race each other, by default 4 to 16. The first is the network as
+        restarts: How many starts race each other, by default 4 to 32. The first is the network as
             given.
         max_steps: The length of the race. The default is 30 to 300, or up to 2,000 for L-BFGS.
             Choosing the regularization adds shorter rounds.
@@ -130,16 +154,15 @@ def fit(
         ```
     """
     network, key = as_network(network), as_key(key)
-    if not is_concrete((network, inputs, outputs, state, key)):
+    if not is_concrete((network, inputs, outputs, weights, state, key)):
         raise ValueError("fit got traced values; call it outside jit, vmap and grad")
     require_single("network", network.batch_shape)
     dtype = float_dtype(network, inputs, outputs)
-    inputs, outputs = as_records(network, inputs, outputs, dtype)
-    if inputs.shape[:-1] != outputs.shape[:-1] or not inputs.size:
-        raise ValueError(
-            f"inputs has shape {inputs.shape} and outputs {outputs.shape}, but the same sequences "
-            "were expected in both, and at least one"
-        )
+    is_list = is_list_of_records(inputs, network.in_size)
+    records = _as_records(network, inputs, outputs, dtype, bool(periodic))
+    counted = as_sample_weights(weights, records, is_list)
+    table = Table.of(records, counted)
+    batch = (len(records),) if is_list else records[0].inputs.shape[:-2]
     if not (regularization is None or 0 <= regularization < math.inf):
         raise ValueError(
             f"regularization is {regularization}, but it must be finite and at least 0"
@@ -156,45 +179,88 @@ def fit(
     network = jax.tree.map(
         lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, network
     )
-    states = _known_states(network, state, inputs, bool(periodic))
-    sequences = [array.reshape(-1, *array.shape[-2:]) for array in (inputs, outputs)]
-    units = _units(sequences[0]), _units(sequences[1])
+    states = _known_states(network, state, batch, dtype, bool(periodic))
+    units = _units(table.inputs), _units(table.outputs)
     candidates = _candidates(network, _trained_arrays(network, trainable), units)
     trainings = [
         Training(
-            *_traced(candidate, weights, inputs, keeps_facts=contraction is not None),
-            inputs=sequences[0],
-            outputs=sequences[1],
+            *_traced(candidate, trained, table.inputs, keeps_facts=contraction is not None),
+            **jax.device_put(table._asdict()),
             units=units,
             known_states=states,
             rate=None if contraction is None else np.asarray(contraction, dtype),
             strength=np.zeros((), dtype),
-            counted=np.ones(inputs.shape[-2], dtype),
+            samples=np.asarray(np.count_nonzero(table.counted), dtype),
             periodic=bool(periodic),
         )
-        for candidate, weights in candidates
+        for candidate, trained in candidates
     ]
-    settings = default_settings(trainings[0])._replace(**chosen)
-    winners = [_train(one, settings, regularization is None, key, progress) for one in trainings]
+    winners = [_train(one, chosen, key, progress) for one in trainings]
     scores = [winner.loss + _WRAPPER_HANDICAP * index for index, winner in enumerate(winners)]
     if not np.isfinite(scores).any():
         fault = "settles on no orbit" if periodic else "diverges"
         fault += " under these inputs" + " or breaks the rate" * (contraction is not None)
         raise ValueError(f"from every start the network {fault}; give it weaker feedback")
     best = np.argmin(scores)
-    return _result(
-        candidates[best][0], trainings[best], winners[best], inputs, outputs, contraction
+    winner = winners[best]
+    model, predictions, states = _final_run(trainings[best], winner, contraction)
+
+    def as_given(arrays: Iterable[Array | np.ndarray]) -> Sequences:
+        sequences = [*map(jnp.asarray, arrays)]
+        return sequences if is_list else sequences[0]
+
+    if is_list:
+        predicted = [y[: len(each.inputs)] for y, each in zip(predictions, records, strict=True)]
+    else:
+        predicted = [predictions.reshape(records[0].outputs.shape)]
+    return Fit(
+        with_arrays(candidates[best][0], [*filter(eqx.is_array, jax.tree.leaves(model))]),
+        losses=jnp.asarray(winner.errors),
+        state=network.unflatten_state(states.reshape(*batch, -1)),
+        inputs=as_given(record.inputs for record in records),
+        outputs=as_given(record.outputs for record in records),
+        predictions=as_given(predicted),
+        restart_losses=jnp.asarray(winner.restart_errors),
+        regularization=winner.strength,
+        weights=None if weights is None else as_given(counted),
     )
 
 
+def _as_records(
+    network: AbstractNetwork, inputs: Any, outputs: Any, dtype: np.dtype, periodic: bool
+) -> list[Record]:
+    records = as_record_list(inputs, outputs, network.in_size, None, dtype)
+    inputs, outputs = records[0]
+    as_argument(
+        "outputs",
+        outputs,
+        ("time", output_size(network, inputs.shape[-1], dtype)),
+        dtype,
+        finite=False,
+    )
+    if inputs.shape[:-1] != outputs.shape[:-1] or not inputs.size:
+        raise ValueError(
+            f"inputs has shape {inputs.shape} and outputs {outputs.shape}, but the same sequences "
+            "were expected in both, and at least one"
+        )
+    lengths = sorted({record.inputs.shape[-2] for record in records})
+    if periodic and any(lengths[-1] % length for length in lengths):
+        raise ValueError(f"the periods are {lengths}, but each must divide the longest")
+    return records
+
+
 def _known_states(
-    network: AbstractNetwork, state: PyTree | None, inputs: Array, periodic: bool
+    network: AbstractNetwork,
+    state: PyTree | None,
+    batch: tuple[int, ...],
+    dtype: np.dtype,
+    periodic: bool,
 ) -> Float[Array, "sequences n"] | None:
     if state is None:
         return None
     if periodic:
         raise ValueError("state is given, but with periodic=True the orbit decides the state")
-    flat, batch = network.as_state("state", state, inputs.dtype), inputs.shape[:-2]
+    flat = network.as_state("state", state, dtype)
     if flat.shape[:-1] not in ((), batch):
         raise ValueError(f"state has batch axes {flat.shape[:-1]}, but the data has {batch}")
     return jnp.broadcast_to(flat, (*batch, flat.shape[-1])).reshape(-1, flat.shape[-1])
@@ -228,7 +294,7 @@ def _candidates(
 
 
 def _traced(
-    network: AbstractNetwork, weights: PyTree, inputs: Array, keeps_facts: bool
+    network: AbstractNetwork, weights: PyTree, inputs: np.ndarray, keeps_facts: bool
 ) -> tuple[AbstractNetwork, TracedActivations | None, PyTree]:
     """The fields `given`, `activations` and `weights` of a `Training`.
 
@@ -248,40 +314,50 @@ def _traced(
 
 
 def _train(
-    training: Training, settings: FitSettings, relaxes: bool, key: PRNGKeyArray, show: bool | None
+    training: Training, chosen: dict[str, Any], key: PRNGKeyArray, show: bool | None
 ) -> Winner:
-    strength = np.asarray(settings.strength, training.inputs.dtype)
-    training = dataclasses.replace(training, strength=strength)
-    with progress_bar("fit", settings.max_steps, show) as tick:
-        winner = race(training, starts(training, settings.restarts, key), settings, tick)
+    """Train with the default settings, but for those that the user has `chosen`."""
+    training, settings = _with_settings(training, chosen)
+    winner = None
+    if (part := part_of(training)) is not None:
+        found = _search(*_with_settings(part, chosen), "strength" not in chosen, key, show)
+        strength = min(found.strength, settings.strength)
+        whole, shorter = _with_settings(training, chosen | {"strength": strength})
+        shorter = shorter._replace(max_steps=math.ceil(_SHARE_ON_WHOLE * shorter.max_steps))
+        with progress_bar("all the data", shorter.max_steps, show) as tick:
+            start = on_whole(whole, part, found.x)
+            winner = found.followed_by(race(whole, start[None], shorter, tick)[0])
+    if winner is None or not np.isfinite(winner.loss):  # it may diverge on the rest of the data
+        winner = _search(training, settings, "strength" not in chosen, key, show)
     with progress_bar("refine", None, show) as tick:
-        if relaxes:
-            winner = relax(training, winner, settings, tick)
         return tighten(training, winner, settings, tick)
 
 
-def _result(
-    network: AbstractNetwork,
-    training: Training,
-    winner: Winner,
-    inputs: Array,
-    outputs: Array,
-    rate: float | None,
-) -> Fit:
+def _with_settings(training: Training, chosen: dict[str, Any]) -> tuple[Training, FitSettings]:
+    settings = default_settings(training)._replace(**chosen)
+    strength = np.asarray(settings.strength, training.inputs.dtype)
+    return dataclasses.replace(training, strength=strength), settings
+
+
+def _search(
+    training: Training, settings: FitSettings, relaxes: bool, key: PRNGKeyArray, show: bool | None
+) -> Winner:
+    with progress_bar("fit", settings.max_steps, show) as tick:
+        restarts = race(training, starts(training, settings.restarts, key), settings, tick)
+    with progress_bar("refine", None, show) as tick:
+        winner = consensus(training, restarts, settings, tick) if settings.scarce else restarts[0]
+        return relax(training, winner, settings, tick) if relaxes else winner
+
+
+def _final_run(
+    training: Training, winner: Winner, rate: float | None
+) -> tuple[AbstractNetwork, np.ndarray, Array]:
+    """The model, its outputs and its first states."""
     model = decode(training, winner.x)
     if rate is not None:
         model = contracting.proved(model, rate)
     predictions, states = simulate(training, model, winner.x)
-    return Fit(
-        with_arrays(network, [leaf for leaf in jax.tree.leaves(model) if eqx.is_array(leaf)]),
-        losses=jnp.asarray(winner.errors),
-        state=network.unflatten_state(states.reshape(*inputs.shape[:-2], -1)),
-        inputs=inputs,
-        outputs=outputs,
-        predictions=predictions.reshape(outputs.shape),
-        restart_losses=jnp.asarray(winner.restart_errors),
-        regularization=winner.strength,
-    )
+    return model, np.asarray(predictions), states
 
 
 _units = compiled(Units.of)

@@ -2,10 +2,10 @@
 
     log(error + strength * penalty) / 2 + |x|² / (2 samples) + barrier
 
-The error is the mean square. The penalty is mostly the error that a little noise in the state would
-add. Without it, a network with little data to fit steers by near instability, and then fails on
-any other input. The second term is a unit prior under an unknown noise level, so its pull is in
-proportion to the misfit and vanishes where the network can be exact.
+The error is the weighted mean square. The penalty is mostly the error that a little noise in the
+state would add. Without it, a network with little data to fit steers by near instability, and then
+fails on any other input. The second term is a unit prior under an unknown noise level, so its pull
+is in proportion to the misfit and vanishes where the network can be exact.
 """
 
 import math
@@ -56,13 +56,15 @@ class Training(eqx.Module):
     given: Any  # a network that holds no code of the user's, or holds it in `activations`
     activations: TracedActivations | None  # around no network, if `given` has the user's
     weights: PyTree  # its arrays that are trained, with None for the rest
-    inputs: Float[Array, "sequences time r"]
-    outputs: Float[Array, "sequences time m"]
+    inputs: Float[Array | np.ndarray, "sequences time r"]
+    outputs: Float[Array | np.ndarray, "sequences time m"]
     units: tuple[Units, Units]
     known_states: States | None
     rate: Float[Array | np.ndarray, ""] | None
     strength: Float[Array | np.ndarray, ""]
-    counted: Float[Array | np.ndarray, " time"]  # 1 where the error counts, and 0 if held out
+    # The weight of each error. It is 0 where an output is missing or held out.
+    counted: Float[Array | np.ndarray, "sequences time m"]
+    samples: Float[Array | np.ndarray, ""]  # how many outputs were measured
     periodic: bool = eqx.field(static=True)
 
     @property
@@ -120,7 +122,7 @@ class Training(eqx.Module):
 
         The curvature comes from the first `window` steps of each sequence. With 0 there is none.
         """
-        if window == len(self.counted):
+        if window == self.inputs.shape[1]:
             starts = self.simulate(self.model(x), x)[1] if self.periodic else self._starts(x)
             error, slope, curvature = self._gauss_newton(x, starts, window)
         else:
@@ -133,7 +135,7 @@ class Training(eqx.Module):
         sized = jnp.ones_like(x).at[self.weight_count : len(x) - self.state_count].set(0)
         penalty = self.strength * (response + _WEIGHT_COST * sized @ x**2)
         total = error + penalty + (4 * jnp.finfo(x.dtype).eps) ** 2
-        prior = sized / self.outputs.size
+        prior = sized / self.samples
         loss = (jnp.log(total) + prior @ x**2) / 2 + barrier
         ridge = prior + sized * self.strength * _WEIGHT_COST / total
         gradient = (slope + self.strength * response_gradient / 2) / total
@@ -164,14 +166,14 @@ class Training(eqx.Module):
 
     def _error(self, x: Vector) -> tuple[Float[Array, ""], States]:
         predicted, starts = self.simulate(self.model(x), x)
-        errors = jnp.square(self.residuals(predicted)).mean((0, 2))
-        return jnp.average(errors, weights=self.counted), starts
+        return jnp.average(jnp.square(self.residuals(predicted)), weights=self.counted), starts
 
     def _gauss_newton(self, x: Vector, starts: States, window: int) -> NormalEquations:
         p, scale = self.weight_count, state_units(self.given, *self.units).scale
         inputs, outputs = self.inputs[:, :window], self.outputs[:, :window]
-        shares = self.counted[:window] / (self.counted[:window].mean() * outputs.size)
-        part = window / len(self.counted)
+        counted = jnp.asarray(self.counted)[:, :window]
+        roots = jnp.sqrt(counted / jnp.maximum(counted.sum(), jnp.finfo(x.dtype).tiny))
+        part = counted.sum() / self.counted.sum()
 
         def step(weights: Vector, state: Vector, data: tuple) -> tuple[Vector, Vector]:
             u, y, root = data
@@ -179,13 +181,12 @@ class Training(eqx.Module):
             return state / scale, root * (flatten_state(predicted) - y) / self.units[1].scale
 
         def add(total: Array, sequence: tuple) -> tuple[Array, tuple]:
-            start, u, y = sequence
-            normal, sensitivity = run_equations(step, x[:p], start, (u, y, jnp.sqrt(shares)))
-            closes = self.periodic and part == 1
+            normal, sensitivity = run_equations(step, x[:p], sequence[0], sequence[1:])
+            closes = self.periodic and window == self.inputs.shape[1]
             squares, gradient, curvature = on_orbit(normal, sensitivity) if closes else normal
             return total + curvature[:p, :p], (squares, gradient, curvature[p:])
 
-        sequences = starts / scale, inputs, outputs
+        sequences = starts / scale, inputs, outputs, roots
         shared, (squares, gradients, rows) = jax.lax.scan(
             add, jnp.zeros((p, p), x.dtype), sequences
         )
@@ -219,7 +220,7 @@ class Training(eqx.Module):
         def responses(start: Vector, u: Array, noise: Array) -> Array:
             return jax.lax.scan(step, (start, jnp.zeros_like(noise[0])), (u, noise))[1]
 
-        changes = jax.vmap(responses)(starts, inputs, noise)
+        changes = jax.vmap(responses)(starts, jnp.asarray(inputs), noise)
         return jnp.mean(jnp.square(changes / self.units[1].scale))
 
     def _inequalities(self, x: Vector) -> list[Array]:

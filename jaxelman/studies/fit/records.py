@@ -1,5 +1,6 @@
 """Measured records: of one length or of several, and with NaN for outputs that are missing."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,3 +71,68 @@ def _as_rows(
     as_argument(name, array, ("time", channels or "channels"), dtype, finite=not gaps)
     require(name, array, lambda array: ~np.isinf(array), f"finite in {dtype}, or NaN if missing")
     return array
+
+
+class Table(NamedTuple):
+    """Records as arrays of one length, which hold no NaN.
+
+    A shorter record is repeated, and a gap is bridged by a straight line. Neither counts as error,
+    but the linear starts and the units can then read the arrays as they are.
+    """
+
+    inputs: Float[np.ndarray, "sequences time r"]
+    outputs: Float[np.ndarray, "sequences time m"]
+    counted: Float[np.ndarray, "sequences time m"]  # the weights, whose mean is 1 where not 0
+
+    @classmethod
+    def of(cls, records: list[Record], weights: list[np.ndarray]) -> "Table":
+        """Join records, with the weights that `as_sample_weights` gives."""
+        time = max(record.inputs.shape[-2] for record in records)
+
+        def joined(arrays: Iterable[np.ndarray], mode: Any) -> np.ndarray:
+            stacks = (array.reshape(-1, *array.shape[-2:]) for array in arrays)
+            padded = [np.pad(x, ((0, 0), (0, time - x.shape[1]), (0, 0)), mode) for x in stacks]
+            return np.concatenate(padded)
+
+        counted = joined(weights, "constant")
+        if not (known := counted.any((0, 1))).all():
+            raise ValueError(f"output {known.argmin()} is NaN or has a weight of 0 in every row")
+        pairs = zip(records, weights, strict=True)
+        outputs = joined((np.where(w > 0, each.outputs, np.nan) for each, w in pairs), "wrap")
+        return cls(
+            joined((record.inputs for record in records), "wrap"),
+            _bridged(outputs),
+            counted / counted[counted > 0].mean(),
+        )
+
+
+def as_sample_weights(weights: Any, records: list[Record], is_list: bool) -> list[np.ndarray]:
+    """The weight of each entry of each record's outputs, which is 0 where one is missing."""
+    given = weights if is_list and weights is not None else [weights] * len(records)
+    if not hasattr(given, "__len__") or len(given) != len(records):
+        raise ValueError(f"inputs lists {len(records)} records, so weights must list as many")
+    found = []
+    for index, (weight, (_, outputs)) in enumerate(zip(given, records, strict=True)):
+        name = f"weights[{index}]" if is_list else "weights"
+        weight = np.asarray(as_argument(name, 1 if weight is None else weight, (), outputs.dtype))
+        require(name, weight, lambda weight: weight >= 0, "zero or more")
+        if weight.shape in (outputs.shape[:-1], outputs.shape[-2:-1]):
+            weight = weight[..., None]
+        try:
+            weight = np.broadcast_to(weight, outputs.shape)
+        except ValueError:
+            raise ValueError(
+                f"{name} has shape {weight.shape}, but one for each row of outputs or for each "
+                f"entry of {outputs.shape} was expected"
+            ) from None
+        found.append(np.where(np.isnan(outputs), 0, weight))
+    return found
+
+
+def _bridged(outputs: Float[np.ndarray, "sequences time m"]) -> np.ndarray:
+    """Without NaN. A sequence that lacks a whole channel gets that channel's mean."""
+    gaps, means, steps = np.isnan(outputs), np.nanmean(outputs, (0, 1)), np.arange(outputs.shape[1])
+    for index, channel in np.argwhere(gaps.any(1)):
+        values, known = outputs[index, :, channel], ~gaps[index, :, channel]
+        values[:] = np.interp(steps, steps[known], values[known]) if known.any() else means[channel]
+    return outputs

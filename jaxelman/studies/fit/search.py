@@ -28,21 +28,21 @@ from .settings import FitSettings
 from .starts import encoded
 
 _LEAST_GAIN = 1e-5  # in the logarithm of the error
-# The shares of the steps after which the worse half stops. On scarce data, several must finish.
-_HALVINGS = {False: (0.2, 0.4, 0.6), True: (0.7,)}
-_PLAUSIBLE = math.log(2)  # how far a restart's loss may lie above the best, for it to have a vote
+# The shares of the steps after which the worse half stops. On scarce data none does, as the
+# training error cannot tell which are worse.
+_HALVINGS = 0.2, 0.4, 0.6
 _RELAXATIONS = 0.3, 0.02, 1e-3, 0.0  # the shares of the first strength that are tried in turn
 # The rate is lowered at most this often, each time by this multiple of what `certify` missed it by.
 _TIGHTENINGS, _OVERSHOOT = 3, 1.5
 _HELD_OUT = 0.2  # the end of each sequence
 _CLEAR_GAIN = 0.99  # of the RMSE there
-_FAR = 1e6  # standard deviations: the residual of a run that fails
+FAR = 1e6  # standard deviations: the residual of a run that fails
 
 Tick = Callable[..., None]  # moves the progress bar
 
 
 class Winner(NamedTuple):
-    """The chosen restart, its mean squared error at each step, and every restart's last."""
+    """A restart, its mean squared error at each step, and every restart's last."""
 
     x: Float[np.ndarray, " x"]
     loss: float
@@ -58,13 +58,13 @@ class Winner(NamedTuple):
 
 def race(
     training: Training, starts: Float[np.ndarray, "restarts x"], settings: FitSettings, tick: Tick
-) -> Winner:
-    """Step the restarts side by side, and drop those that fall behind."""
+) -> list[Winner]:
+    """Step the restarts side by side, and drop those that fall behind. The best comes first."""
     count, job = len(starts), _DescentStepJob(starts.shape[1], settings.window, settings.step_flops)
     rows, x = np.array(_first_rows(starts, settings.window)), starts.copy()
     losses, errors = np.full((2, count), np.inf, starts.dtype)
     done, racing, history = np.zeros(count, bool), np.arange(count), []
-    halvings = [math.ceil(share * settings.max_steps) for share in _HALVINGS[settings.scarce]]
+    halvings = [] if settings.scarce else [math.ceil(k * settings.max_steps) for k in _HALVINGS]
     while len(history) < settings.max_steps and not done[racing].all():
         # An accelerator runs one batch, and would compile again for each new size.
         live = racing[~done[racing]] if on_cpu() else racing
@@ -74,12 +74,11 @@ def race(
         tick(note=f"loss {errors[losses.argmin()]:.3g}")
         if len(history) in halvings:
             racing = racing[losses[racing].argsort()[: math.ceil(len(racing) / 2)]]
-    best = losses.argmin()
-    plausible = racing[losses[racing] < losses[best] + _PLAUSIBLE]
-    if settings.scarce and len(plausible) > 2:
-        best = plausible[_most_typical(training, x[plausible])]
-    curve = np.array(history)[:, best]
-    return Winner(x[best], losses[best], curve, errors, float(training.strength))
+    curves, strength = np.array(history).T, float(training.strength)
+    return [
+        Winner(x[i], float(losses[i]), curves[i], errors, strength)
+        for i in losses.argsort(kind="stable")
+    ]
 
 
 def relax(training: Training, winner: Winner, settings: FitSettings, tick: Tick) -> Winner:
@@ -88,8 +87,9 @@ def relax(training: Training, winner: Winner, settings: FitSettings, tick: Tick)
     A model with a weaker one is trained without the end of each sequence. It must still predict
     that end better than the present model, which was trained on it.
     """
-    time, dtype = len(training.counted), training.counted.dtype
-    held_out = np.arange(time) >= max(math.floor((1 - _HELD_OUT) * time), 1)
+    counted, dtype = np.asarray(training.counted), training.counted.dtype
+    seen = counted.any(-1, keepdims=True).cumsum(1)
+    held_out = counted * (seen > np.maximum(np.floor((1 - _HELD_OUT) * seen[:, -1:]), 1))
     if not (held_out.any() and winner.strength and np.isfinite(winner.loss)):
         return winner
     shorter, longer = (
@@ -97,11 +97,11 @@ def relax(training: Training, winner: Winner, settings: FitSettings, tick: Tick)
     )
     for strength in winner.strength * np.array(_RELAXATIONS):
         weaker = dataclasses.replace(training, strength=np.asarray(strength, dtype))
-        partial = dataclasses.replace(weaker, counted=np.asarray(~held_out, dtype))
-        trial = race(partial, winner.x[None], shorter, tick)
-        before, after = (_residuals(training, x)[:, held_out] for x in (winner.x, trial.x))
+        partial = dataclasses.replace(weaker, counted=counted - held_out)
+        (trial,) = race(partial, winner.x[None], shorter, tick)
+        before, after = (residuals(training, x) * held_out**0.5 for x in (winner.x, trial.x))
         if np.linalg.norm(after) < _CLEAR_GAIN * np.linalg.norm(before):
-            winner = winner.followed_by(race(weaker, trial.x[None], longer, tick))
+            winner = winner.followed_by(race(weaker, trial.x[None], longer, tick)[0])
         elif not trial.errors[-1] < winner.errors[-1] / 2:
             break  # the penalty was not what held the error up
     return winner
@@ -126,29 +126,16 @@ def tighten(training: Training, winner: Winner, settings: FitSettings, tick: Tic
         )
         start, head = winner.x.copy(), encoded(tighter, model)
         start[: len(head)] = head
-        trial = race(tighter, start[None], shorter, tick)
+        (trial,) = race(tighter, start[None], shorter, tick)
         if np.isfinite(trial.loss):
             winner = winner.followed_by(trial)
     return winner
 
 
-def _most_typical(training: Training, xs: Float[np.ndarray, "models x"]) -> int:
-    """The model nearest the median of all, under inputs that none was trained on.
-
-    What models learn of the system they share, and what they learn of its noise they do not.
-    """
-    u, mean = np.asarray(training.inputs), np.asarray(training.units[0].offset)
-    probes = u[:, ::-1], 2 * mean - u, np.roll(u, u.shape[1] // 2, axis=1)
-    trials = [dataclasses.replace(training, inputs=inputs) for inputs in probes]
-    answers = np.array([[_residuals(trial, x) for trial in trials] for x in xs])
-    answers = answers.reshape(len(xs), -1)
-    return int(np.square(answers - np.median(answers, axis=0)).sum(1).argmin())
-
-
-def _residuals(training: Training, x: np.ndarray) -> Float[np.ndarray, "sequences time m"]:
+def residuals(training: Training, x: np.ndarray) -> Float[np.ndarray, "sequences time m"]:
     """In standard deviations. A run that fails counts as far off."""
-    residuals = np.asarray(training.residuals(simulate(training, decode(training, x), x)[0]))
-    return np.nan_to_num(residuals, nan=_FAR).clip(-_FAR, _FAR)
+    found = np.asarray(training.residuals(simulate(training, decode(training, x), x)[0]))
+    return np.nan_to_num(found, nan=FAR).clip(-FAR, FAR)
 
 
 @dataclasses.dataclass(frozen=True)

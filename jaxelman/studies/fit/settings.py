@@ -1,6 +1,5 @@
 """The settings of `fit` that follow from the size of the network and the worth of the data."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +15,12 @@ _LBFGS_STEPS = 2000
 _FEWEST_STEPS, _MOST_STEPS = 30, 300
 _OPERATIONS = 2e12  # what one restart may spend
 _COSTLY_STEP = 2e9  # about half a second, so cheaper steps may as well see all the data
-_RESTARTS = 8  # twice as many on scarce data, and half as many where steps are costly
+_RESTARTS = 8  # fewer where steps are costly
+_SCARCE_RESTARTS = 32  # whose median varies little from one key to the next
 # A part of long data gives nearly the same curvature as the whole.
 _ROWS_PER_UNKNOWN, _SHORTEST = 8, 512
 # On scarce data a long descent overfits despite the penalty, so more steps must prove their worth.
-_SCARCE_STRENGTH, _SCARCE_STEPS, _SCARCE_LBFGS_STEPS = 0.1, 90, 666
+_SCARCE_STRENGTH, _SCARCE_STEPS, _SCARCE_LBFGS_STEPS = 0.1, 60, 666
 _GRADIENT_FLOPS = 6  # for each weight and sample: one product forwards, and two backwards
 
 
@@ -42,13 +42,15 @@ def default_settings(training: Training) -> FitSettings:
     flops_per_row = 2 * sequences * columns * (m * columns + n * n)
     determined = _ROWS_PER_UNKNOWN * columns / (sequences * m)
     enough = max(determined, _COSTLY_STEP / flops_per_row, _SHORTEST)
-    window = time if time < 2 * enough else math.ceil(enough)
+    # Rows count by the share of their outputs that were measured.
+    rows = np.mean(np.asarray(training.counted) > 0, axis=(0, 2)).cumsum()
+    window = time if rows[-1] < 2 * enough else int(np.searchsorted(rows, enough)) + 1
     flops = window * flops_per_row + unknowns**3 / 3
     strength = _strength(training)
     scarce = strength > _SCARCE_STRENGTH
-    restarts = 2 * _RESTARTS if scarce else _RESTARTS
+    restarts = _SCARCE_RESTARTS if scarce else _RESTARTS
     if flops > 2 * _COSTLY_STEP:
-        restarts //= 2
+        restarts //= 4 if scarce else 2
     if unknowns > _MAX_UNKNOWNS:
         steps = _SCARCE_LBFGS_STEPS if scarce else _LBFGS_STEPS
         flops = _GRADIENT_FLOPS * sequences * time * training.weight_count
@@ -63,4 +65,5 @@ def _strength(training: Training) -> float:
     if not takes_units(training.given):
         return 0.0  # the size of its states is unknown, and a physical model should stay unbiased
     samples = max(map(independent_samples, training.standard_data())) * training.outputs.shape[-1]
+    samples = min(samples, float(training.samples))
     return (training.weight_count / max(samples, training.weight_count)) ** 3

@@ -27,6 +27,7 @@ STUDENT = je.Elman(2, 2, 1, alpha=0.1, key=KEY)
 INPUTS, UNSEEN = np.random.default_rng(0).normal(size=(2, 2, 100, 2))
 STARTS = np.array([[0.8, -0.5], [-0.3, 0.6]])
 OUTPUTS = np.asarray(TEACHER(INPUTS, STARTS)[0])
+RAGGED = {"inputs": [INPUTS[0], INPUTS[1, :60]], "outputs": [OUTPUTS[0], OUTPUTS[1, :60]]}
 
 
 def rms(errors):
@@ -51,6 +52,44 @@ def test_the_model_can_be_saved_and_the_key_decides_it(fitted, tmp_path, capsys)
     again = je.fit(STUDENT, INPUTS, OUTPUTS, key=KEY, progress=True)
     assert eqx.tree_equal(je.load(tmp_path / "model"), again.model)
     assert "loss" in capsys.readouterr().err
+
+
+def test_untidy_records_give_the_teacher():
+    outputs = [y.copy() for y in RAGGED["outputs"]]
+    outputs[0][::3], outputs[1][20:30], outputs[1][40] = np.nan, np.nan, 1e6
+    weights = [np.linspace(1, 2, 100), np.arange(60) != 40]
+    found = je.fit(STUDENT, RAGGED["inputs"], outputs, key=KEY, weights=weights)
+    assert_allclose(found.model(UNSEEN)[0], TEACHER(UNSEEN)[0], atol=1e-7)
+    assert_allclose(found.predictions[1], OUTPUTS[1, :60], atol=1e-7)
+    assert found.state.shape == (2, 2) and found.rmse < 1e-7 and "RMSE" in repr(found)
+    assert len(je.plot.fit(found, Figure().add_subplot(), sequence=1).lines[1].get_ydata()) == 60
+
+
+def test_weights_give_the_weighted_mean_of_records_that_disagree():
+    inputs, outputs = INPUTS[[0, 0]], OUTPUTS[0] + np.array([0.0, 0.04])[:, None, None]
+    weights = np.array([3.0, 1.0])[:, None, None]
+    found = je.fit(STUDENT, inputs, outputs, key=KEY, weights=weights, regularization=0)
+    assert_allclose((found.predictions - OUTPUTS[0])[:, 20:], 0.01, atol=2e-3)
+    assert_allclose(found.rmse, np.sqrt(0.75 * 0.01**2 + 0.25 * 0.03**2), rtol=0.05)
+
+
+@pytest.mark.thorough
+def test_a_long_record_is_raced_on_a_part_and_finished_on_the_whole(float32):
+    rng, teacher = np.random.default_rng(0), jax.tree.map(np.float32, TEACHER)
+    inputs = rng.normal(size=(40_000, 2)) * (np.arange(40_000) > 5000)[:, None]  # idle at first
+    outputs = teacher(inputs)[0] + 0.1 * rng.normal(size=(40_000, 1))
+    found = je.fit(STUDENT, inputs, outputs, key=KEY)
+    # Least squares leaves sqrt(unknowns / samples) of the noise: 0.002, or 0.006 on the part.
+    assert rms(found.model(UNSEEN)[0] - teacher(UNSEEN)[0]) < 0.0035
+    assert found.predictions.shape == (40_000, 1) and found.state.shape == (2,)
+
+
+@pytest.mark.thorough
+def test_a_fitted_cell_can_be_saved(float32, tmp_path):
+    net = je.from_cell(eqx.nn.GRUCell(2, 2, key=KEY), eqx.nn.Linear(2, 1, key=KEY))
+    found = je.fit(net, INPUTS, OUTPUTS, key=KEY, restarts=2, max_steps=20)
+    je.save(tmp_path / "gru", found.model)
+    assert_allclose(je.load(tmp_path / "gru")(INPUTS, found.state)[0], found.predictions, atol=1e-5)
 
 
 def test_the_data_keeps_its_own_units():
@@ -262,10 +301,16 @@ def test_the_plot_holds_the_data_and_the_model(fitted):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"outputs": np.where(OUTPUTS > 1, np.nan, 0)}, ValueError, r"outputs\[.*\] is nan"),
+        ({"outputs": np.where(OUTPUTS > 1, np.inf, 0)}, ValueError, r"outputs\[.*\] is inf"),
+        ({"inputs": np.where(INPUTS > 1, np.nan, 0)}, ValueError, r"inputs\[.*\] is nan"),
+        ({"outputs": np.nan * OUTPUTS}, ValueError, "output 0 is NaN or has a weight of 0"),
+        ({"weights": -np.ones(100)}, ValueError, r"weights\[0\] is -1"),
+        ({"weights": np.ones(7)}, ValueError, r"weights has shape \(7,\)"),
+        (RAGGED | {"weights": np.ones(100)}, ValueError, "weights must list as many"),
+        (RAGGED | {"periodic": True}, ValueError, "must divide the longest"),
         ({"inputs": INPUTS[:, 1:]}, ValueError, "99 rows and outputs has 100"),
         ({"inputs": INPUTS[0]}, ValueError, "the same sequences"),
-        ({"inputs": [INPUTS[0], INPUTS[1, 1:]]}, ValueError, "inputs is ragged"),
+        ({"inputs": [INPUTS[0], INPUTS[1, 1:]]}, ValueError, r"inputs\[1\] has 99 rows"),
         ({"outputs": INPUTS}, ValueError, r"\(\.\.\., time, 1\) was expected"),
         ({"contraction": 0.05}, ValueError, "above 0.1, the largest context factor"),
         ({"contraction": 1.0}, ValueError, "must lie below 1"),
