@@ -98,8 +98,8 @@ def search(system: ConstantInputMap, starts: States) -> tuple[list[Group], list[
     slow = _slow_points(system, ends[may_be_slow], at_rest[may_be_slow])
     slow = slow[_found(slow)]
     slow = slow[np.argsort([np.linalg.norm(linearise(system, state)[0]) for state in slow])]
-    groups = [Group(state[None], 0) for state in regular]
-    groups += _joined(system, neutral, settle_fixed)
+    # The ends of a line attractor may lie on kinks, where they look regular.
+    groups = _joined(system, np.r_[regular, neutral], settle_fixed, len(regular))
     return groups, _joined(system, _thinned(slow), settle_slow)
 
 
@@ -178,12 +178,16 @@ def _slow_points(system: ConstantInputMap, ends: States, at_rest: np.ndarray) ->
 
 
 def _joined(
-    system: ConstantInputMap, states: States, settle: Callable[[States], States]
+    system: ConstantInputMap, states: States, settle: Callable[[States], States], regular: int = 0
 ) -> list[Group]:
-    """Join states along the edges of a minimum spanning tree on which a draft stays put."""
-    if len(states) < 2:
+    """Join states along the edges of a minimum spanning tree on which a draft stays put.
+
+    The first `regular` states are never joined directly to one another.
+    """
+    if len(states) < max(regular + 1, 2):
         return [Group(state[None], 0) for state in states]
     apart = scipy.spatial.distance.cdist(states, states, "chebyshev")
+    apart[:regular, :regular] = 0  # which SciPy reads as no edge
     first, second = scipy.sparse.csgraph.minimum_spanning_tree(apart).nonzero()
     drafts = states[first] + _BETWEEN * (states[second] - states[first])
     stays = abs(settle(drafts) - drafts).max(1) < _BETWEEN / 2 * apart[first, second]

@@ -68,6 +68,12 @@ def test_a_line_attractor_is_named_once(float32, starts):
     np.testing.assert_allclose(found.samples[0] @ [0.8, -0.6], 0, atol=1e-5)
 
 
+def test_the_ends_of_a_relu_line_attractor_belong_to_it(float32):
+    found = je.fixed_points(pair([[0.5, -0.5], [-0.5, 0.5]], "relu"), [1, 1])
+    assert found.dimensions.tolist() == [1] and np.ptp(found.samples[0][:, 0]) > 1.9
+    np.testing.assert_allclose(found.samples[0].sum(1), 2, atol=1e-5)
+
+
 def test_a_plane_a_drift_and_a_kink(float32):
     plane = je.fixed_points(pair(np.eye(2), "saturating"), [0, 0], 64)
     assert plane.dimensions.tolist() == [2]
