@@ -300,7 +300,7 @@ def _packed(
     xp = np if is_concrete(values) else jnp
     arrays = {
         "values": xp.pad(xp.asarray(values), (0, 1))[link],
-        "columns": np.append(columns, n).astype(np.int32)[link],
+        "columns": np.pad(columns, (0, 1), constant_values=n).astype(np.int32)[link],
         "extra_rows": np.pad(np.repeat(np.arange(m, dtype=np.int32), extras), (0, extra))[:extra],
     }
     with jax.ensure_compile_time_eval():
