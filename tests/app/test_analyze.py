@@ -68,6 +68,16 @@ def test_a_small_networks_orbits_are_counted(command, tmp_path):
     assert count == {"period": 3, "orbits": 1, "stable": 1, "complete": True}
 
 
+@pytest.mark.thorough
+def test_a_gru_gets_certificates(command, tmp_path):
+    arrays = {"weight_ih_l0": np.ones((3, 1)), "weight_hh_l0": np.array([[0], [0], [3.0]])}
+    je.save(model := tmp_path / "a.safetensors", je.from_torch(arrays))
+    (inputs := tmp_path / "u.csv").write_text("u\n0.02\n-0.01\n")
+    record = analyze(command, model, "--inputs", inputs)
+    assert record["certificate"]["exists"] and record["orbit_certificate"]["attracting"]
+    assert record["orbit_count"] == {"period": 2, "orbits": 3, "stable": 2, "complete": True}
+
+
 def test_no_orbit_is_a_failure_with_a_reason(command, tmp_path):
     (path := tmp_path / "a.toml").write_text('A = 1\nB = 1\nactivation = "linear"\ninputs = [3, 0]')
     outcome = command("analyze", path, "--json")

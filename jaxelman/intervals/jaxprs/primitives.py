@@ -177,7 +177,10 @@ def _dot(listing: Listing, equation: JaxprEqn, left: Value, right: Value) -> Val
         return np.zeros(result.shape)
     first = listing.dense(operands[i], [*stacked[i], *free[i], *summed[i]])
     second = listing.dense(operands[j], [*stacked[j], *summed[j], *free[j]])
-    product = listing.emit(MatrixProduct(*sizes), (first, second), result.size)
+    if first == second and result.size == 1:  # a sum of squares, which is never negative
+        product = listing.emit(Sum(terms), [listing.emit(Entrywise("square"), [first])], 1)
+    else:
+        product = listing.emit(MatrixProduct(*sizes), (first, second), result.size)
     order = numbered((stack, rows, columns)).transpose(0, 1 + i, 1 + j)
     return listing.take([Symbol(product, (result.size,))], order.reshape(result.shape))
 

@@ -27,15 +27,13 @@ MAX_UNKNOWNS = 1024
 _MOST_ARGUMENTS = 3
 # The entries of the matrices of one batch of boxes.
 _BATCH_ENTRIES = 2**19
-# More rounds save fewer boxes than they cost.
-_NARROWING_ROUNDS = 2
+# A round passes bounds on by one step. There is one for this many steps, but at least two.
+_STEPS_PER_ROUND = 4
 # Each step's sides count this much less than those of the step before. So cuts start in one place,
 # from which narrowing spreads them, and not in several whose numbers of boxes would multiply.
 _LATER_STEP = 0.8
 # What one box spends on each entry of an array in the step, beside an entry of a matrix.
-_WORK_PER_ENTRY = 15
-# Stands in for an effect that has no bound.
-_VAST = 1e100
+_WORK_PER_ENTRY = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +79,8 @@ class CycleEquations:
             each.size for f in functions for each in f.instructions.values() if each.operation
         )
         per_step = _WORK_PER_ENTRY * entries * (1 + self.nonlinear.width / 8)
-        return len(self.nonlinear.inputs) * per_step + (unknowns + 4) ** 2 * (1 + unknowns / 200)
+        enclosures = len(self.nonlinear.inputs) * per_step * (1 + self._rounds / 4)
+        return enclosures + (unknowns + 4) ** 2 * (1 + unknowns / 100)
 
     @property
     def period_size(self) -> int:
@@ -95,7 +94,7 @@ class CycleEquations:
 
     def narrow(self, boxes: Interval) -> Interval:
         linear, starts = self.linear, np.s_[:, :: self.period_size]
-        for _ in range(_NARROWING_ROUNDS):
+        for _ in range(self._rounds):
             if not len(boxes):
                 break
             x = self.nonlinear.values(boxes)
@@ -122,7 +121,8 @@ class CycleEquations:
     def halve(self, boxes: Interval, allowed: Bool[np.ndarray, "K n"]) -> Interval:
         """Cut the side that bends the equations most."""
         count, width, influence = len(boxes), self.nonlinear.width, self._influence
-        bends = (np.fmin(self.nonlinear.bends(boxes), _VAST) * influence[..., None]).sum(2)
+        # Where an effect has no bound, the lengths decide.
+        bends = (np.nan_to_num(self.nonlinear.bends(boxes), posinf=0) * influence[..., None]).sum(2)
         scores = bends + np.square(boxes.radius / self._scale).reshape(bends.shape)
         scores = (scores * _LATER_STEP ** np.arange(len(influence))[:, None]).reshape(count, -1)
         sides, rows = np.where(allowed, scores, -1).argmax(-1), np.arange(count)
@@ -135,7 +135,7 @@ class CycleEquations:
         def effect(halves: Interval) -> np.ndarray:
             z[:, rows, entries] = halves
             radii = self.nonlinear.step_values(z.reshape(-1, width), u).radius.reshape(2, count, -1)
-            moved = (np.fmin(radii, _VAST) * influence[steps]).sum(-1)
+            moved = (np.where(np.isfinite(radii).all(0), radii, 0) * influence[steps]).sum(-1)
             return moved + 2 * halves.radius / self._scale[sides]
 
         return cut_evenly(boxes, sides, effect)
@@ -146,6 +146,10 @@ class CycleEquations:
 
     def blur(self, boxes: Interval) -> Points:
         return np.sqrt(self._rounding) * (self._scale + boxes.magnitude)
+
+    @property
+    def _rounds(self) -> int:
+        return max(len(self.nonlinear.inputs) // _STEPS_PER_ROUND, 2)
 
     @property
     def _rounding(self) -> float:

@@ -66,10 +66,8 @@ def prove_orbits(
     entries = _proved_entries(network, inputs, steps, census.enclosures)
 
     # Each length of cycle costs a compilation, so ask only for those that can add something.
-    wanted = {
-        *census.reasons,
-        *(len(each.states) // len(inputs) for each in entries if each.stable),
-    }
+    stable = {len(each.states) // len(inputs) for each in entries if each.stable}
+    wanted = stable | {*census.reasons}
     found = search(sorted(wanted - {divisor for m in wanted for divisor in divisors(m)[:-1]}))
     elsewhere = dict(found.elsewhere)
     for index, orbit in enumerate(found):
@@ -118,7 +116,7 @@ def _proved_entries(
     start = 0
     for box in boxes:
         report_progress(f"the multipliers of orbit {len(entries)} of {len(boxes)}")
-        own = slice(start, start := start + len(box))
+        own, start = slice(start, start + len(box)), start + len(box)
         orbit = Orbit(
             *jax.tree.map(operator.itemgetter(own), (structured, outputs)),
             residual=jnp.asarray(abs(following[own] - np.roll(rounded[own], -1, 0)).max()),
@@ -143,9 +141,8 @@ def _step_all(
 ) -> tuple[PyTree, Float[Array, "steps n"], PyTree]:
     """The states in the network's own structure, the next flat states, and the outputs."""
     inputs = jnp.tile(inputs, (len(states) // len(inputs), 1))
-    return network.unflatten_state(states), *jax.vmap(flat_step, (None, 0, 0))(
-        network, states, inputs
-    )
+    following, outputs = jax.vmap(flat_step, (None, 0, 0))(network, states, inputs)
+    return network.unflatten_state(states), following, outputs
 
 
 def _searched_entry(network: AbstractNetwork, found: Orbits, index: int) -> _Listed:
@@ -168,10 +165,8 @@ def _join(entries: list[_Listed], new: _Listed, steps: TracedSteps, may_add: boo
         error = certify_cycle(own, refined.low).error_bound if is_regular else np.inf
         box = refined.widened(error)
         if error < np.inf:
-            same, new = (
-                _touching(entries, box, period),
-                new._replace(box=box | Interval.of(new.states)),
-            )
+            same = _touching(entries, box, period)
+            new = new._replace(box=box | Interval.of(new.states))
         if same is None:
             entries.append(new)
             return True

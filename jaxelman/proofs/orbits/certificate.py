@@ -32,7 +32,7 @@ from ...models.base import AbstractNetwork
 from ...models.traced import trace_network
 from ..report import at_least, at_most, report, verdict
 from ..step_form import host_form, require_provable
-from .cycle import MAX_ENTRIES, Cycle, solve_cycle
+from .cycle import MAX_ENTRIES, Cycle, residual_scale, solve_cycle
 from .graph_steps import GraphSteps
 from .steps import AbstractSteps, Matrices, Rows
 from .traced_steps import TracedSteps, enclose_step
@@ -101,8 +101,8 @@ def certify_orbit(
             certificate's `reason` names it.
         inputs: One period of the input, (..., period, r).
         orbit: An `Orbit`, or its states (..., N, n), flat or with the structure of the network's.
-            N may be a multiple of the input's period. One state is a fixed point. So is each of
-            the result of `fixed_points`, whose constant input is then given as it was there.
+            N may be a multiple of the input's period. A single state is a fixed point. The result
+            of `fixed_points` is a batch of those, and `inputs` is then its constant input.
 
     Returns:
         The certificate. A batch gives a `PerMember` of them.
@@ -164,9 +164,8 @@ def flat_states(network: AbstractNetwork, orbit: Orbit | PyTree) -> np.ndarray:
     for leaf, shape in zip(leaves, shapes, strict=True):
         axes = ("N",) * (np.ndim(leaf) > len(shape))
         array = as_host_array("orbit", leaf, (*axes, *shape), finite=False)
-        parts.append(
-            array.reshape(*array.shape[: array.ndim - len(shape)] or (1,), math.prod(shape))
-        )
+        leading = array.shape[: array.ndim - len(shape)] or (1,)
+        parts.append(array.reshape(*leading, math.prod(shape)))
     return np.concatenate(parts, -1)
 
 
@@ -238,10 +237,12 @@ def _enclosing_radius(steps: AbstractSteps, states: Rows, jacobians: Matrices) -
 
     If `step + slope * radius < radius`, that map contracts the ball of this radius into itself.
     """
-    cycle = Cycle(jacobians)
-    report_progress("the equations of the whole cycle")
-    step, slope = cycle.newton_bounds(steps.residuals(states))
-    for radius in _BALL_RADII * step if step < np.inf else ():
-        if above(step + slope(steps.deviation(states, cycle, radius)) * radius, 2) < radius:
-            return float(above(radius * cycle.scale.max(), 1))
+    residuals = steps.residuals(states)
+    for scale in (None, residual_scale(residuals)):
+        report_progress("the equations of the whole cycle")
+        cycle = Cycle(jacobians, scale)
+        step, slope = cycle.newton_bounds(residuals)
+        for radius in _BALL_RADII * step if step < np.inf else ():
+            if above(step + slope(steps.deviation(states, cycle, radius)) * radius, 2) < radius:
+                return float(above(radius * cycle.scale.max(), 1))
     return np.inf

@@ -35,6 +35,8 @@ _INVERSE_ITERATIONS, _SHARES_TRIED = 8, np.array([0.7, 0.2, 0.01])
 _MOST_GROWTH = 1e3
 # A dense inverse with this many rows takes a tenth of a second.
 _MOST_INVERTED = 512
+# Stands in for the scale of an entry that rests at 0.
+_LEAST_SCALE = 1e-16
 
 
 class Deviation(NamedTuple):
@@ -42,6 +44,12 @@ class Deviation(NamedTuple):
 
     rows: Float[np.ndarray, "_ n"]
     norms: Float[np.ndarray, " _"]
+
+
+def residual_scale(residuals: Interval) -> Float[np.ndarray, " n"]:
+    """Powers of two in proportion to each entry's largest residual, and so to its rounding."""
+    sizes = residuals.magnitude.max(0)
+    return 2.0 ** np.round(np.log2(np.fmax(sizes / sizes.max(), _LEAST_SCALE)))
 
 
 def solve_cycle(
@@ -61,13 +69,16 @@ def solve_cycle(
 
 
 class Cycle:
-    """L for given Jacobians, with the state measured in units of `scale`, a power of two each."""
+    """L for given Jacobians, with the state measured in units of `scale`, a power of two each.
 
-    def __init__(self, jacobians: Float[np.ndarray, "N n n"]):
+    By default the scale is the one that balances the Jacobians.
+    """
+
+    def __init__(self, jacobians: Float[np.ndarray, "N n n"], scale: np.ndarray | None = None):
         period, size, _ = jacobians.shape
         typical = abs(jacobians).mean(0) + np.eye(size)
-        self.scale = np.ones(size)
-        if np.isfinite(typical).all():
+        self.scale = np.ones(size) if scale is None else scale
+        if scale is None and np.isfinite(typical).all():
             _, (self.scale, _) = scipy.linalg.matrix_balance(typical, permute=False, separate=True)
         self.ratios = self.scale / self.scale[:, None]
         self.jacobians = jacobians * self.ratios

@@ -27,6 +27,7 @@ from ...intervals.matrix_bounds import (
     solve_stein,
     triangular_inverse,
 )
+from .cycle import residual_scale
 from .steps import AbstractSteps, Frames, Matrices, Rows, Stretches, chunks
 
 
@@ -35,11 +36,12 @@ class _Norm(NamedTuple):
     # one has well conditioned norms, which give large basins.
     share: float
     is_balanced: bool
+    is_scaled: bool = False  # each entry is measured in units of its residual, and not of 1
 
 
 # The others seldom do better, so beyond this width they are tried only if the first prove nothing.
 _FIRST_NORMS = _Norm(0.5, True), _Norm(0.05, False)
-_OTHER_NORMS, _SMALL = (_Norm(1.0, False), _Norm(0.5, False)), 24
+_OTHER_NORMS, _SMALL = (_Norm(1.0, False), _Norm(0.5, False), _Norm(0.5, True, True)), 24
 # The starting radii that are tried. The small ones, in units of the residual, give the error bound.
 # The large ones, which are Euclidean, give the basin to within a factor of √2.
 _SMALL_RADII, _LARGE_RADII = 4.0 ** np.arange(12), 2 ** np.arange(-26, 10.1, 0.5)
@@ -91,9 +93,10 @@ def _tubes(
     steps: AbstractSteps, states: Rows, jacobians: Matrices, rate: float, norms: tuple[_Norm, ...]
 ) -> list[Tube]:
     residuals, ladders = steps.residuals(states), []
-    for share, is_balanced in norms:
+    for share, is_balanced, is_scaled in norms:
+        scale = residual_scale(residuals) if is_scaled else np.ones(states.shape[-1])
         with contextlib.suppress(np.linalg.LinAlgError):
-            frames = _frames(jacobians, rate + share * (1 - rate), is_balanced)
+            frames = _frames(jacobians, rate + share * (1 - rate), is_balanced, scale)
             ladders.append(_Ladder(frames, residuals))
     for chunk in chunks(len(states), steps.width):
         stretches = steps.stretches(states, chunk)
@@ -102,9 +105,9 @@ def _tubes(
     return [tube for ladder in ladders if (tube := ladder.tube()) is not None]
 
 
-def _frames(jacobians: Matrices, rate: float, is_balanced: bool) -> Matrices:
+def _frames(jacobians: Matrices, rate: float, is_balanced: bool, scale: np.ndarray) -> Matrices:
     """The Cholesky factors R. One array holds each Q, then P and then R, to save memory."""
-    forms = np.tile(np.eye(jacobians.shape[-1]), (len(jacobians), 1, 1))
+    forms = np.tile(np.diag(scale ** (2 if is_balanced else -2)), (len(jacobians), 1, 1))
     parts = chunks(*jacobians.shape[:2])
     if is_balanced:
         _solve_lyapunov(np.roll(jacobians, 1, 0)[::-1].mT, rate, forms[::-1])

@@ -130,6 +130,18 @@ def test_no_region_is_claimed_where_orbits_may_lie_far_out(function):
     assert "give a region" in census(scalar(function)).reason
 
 
+def test_boxes_on_which_the_step_has_no_bound_are_still_cut_well():
+    def ikeda(s, u, xp=np):
+        x, y = s[..., 0], s[..., 1]
+        turn = 0.4 - 6 / (1 + x * (x + 1) - x + y * y)  # its divisor seems to reach 0 on wide boxes
+        cos, sin = 0.9 * xp.cos(turn), 0.9 * xp.sin(turn)
+        return xp.stack([1 + x * cos - y * sin, x * sin + y * cos], -1)
+
+    found = census(je.from_step(lambda s, u: (ikeda(s, u, jnp), s), [0, 0]), region=(-6, 6))
+    assert not found.reasons and len(found.enclosures) == 3
+    check_against_newton(found, ikeda, REST, np.random.default_rng(0))
+
+
 def test_a_region_keeps_the_orbits_that_stay_in_it():
     assert counts(census(neuron(2.0), region=(0.5, 2))) == [1]
     assert counts(census(neuron(-2.0), multiples=[2], region=(-0.5, 2))) == [1]

@@ -105,6 +105,16 @@ def test_a_saddle_of_the_henon_map_lies_within_the_bound(period, precision):
     assert proof.exists and not proof.attracting and 1e-5 <= proof.error_bound < 1.5e-5
 
 
+def test_a_large_entry_does_not_blur_a_small_one(float32):
+    def step(s, u):
+        return jnp.stack([0.5 * s[0] + 1.5e5, 0.1 * jnp.tanh(20 * s[1] + u[0])]), s
+
+    # Roots of y = tanh(2 y + u).
+    for u, y, attracts in ((0.0, 0.9575040241, True), (0.1, -0.1003387815, False)):
+        proof = je.certify_orbit(je.from_step(step, np.zeros(2)), [[u]], [[3e5, 0.1 * y]])
+        assert proof.exists and proof.attracting == attracts and proof.error_bound < 1
+
+
 def test_a_long_period_does_not_wrap():
     turn = 0.95 * np.array([[0.6, -0.8], [0.8, 0.6]])
     network = je.from_step(lambda s, u: (jnp.tanh(turn @ s) + u, s), np.zeros(2))
