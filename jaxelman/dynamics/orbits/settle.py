@@ -1,6 +1,6 @@
 """Follow a run to the orbit that it reaches: fixed-point iteration, then shooting.
 
-The period map P is iterated, `x <- P(x)`. Larger networks jump ahead (`relaxation.py`). If that is
+The period map P is iterated, `x <- P(x)`. Most runs also jump ahead (`relaxation.py`). If that is
 slow, the chord method of Newton shooting, `x <- x + (I - M)⁻¹ (P(x) - x)` with one monodromy matrix
 M, goes to the end. Newton's method may land on any orbit, so we keep its answer only if its steps
 shrink quickly and M contracts. Then P is nearly linear between the run and the orbit, and the run
@@ -34,7 +34,7 @@ _LONG_PERIOD = 48
 _STEPS_PER_CHECK = 12
 # Later turns last a multiple of this many periods, so a run of period 2, 3, 4 or 6 comes back.
 _COMMON_MULTIPLE = 12
-# With fewer states shooting is so cheap that jumps do not pay.
+# With fewer states and a short period, shooting is so cheap that jumps do not pay.
 _LEAST_JUMPING_SIZE = 9
 # A turn goes on for up to this many times its budget, while that is quicker than to shoot.
 _OVERTIME = 3
@@ -149,13 +149,21 @@ class _Turn(NamedTuple):
     overtime: Int[Array, ""]
     is_linear: bool
 
+    @property
+    def jumps(self) -> bool:
+        period = self.system.period
+        # On an accelerator a small network takes its periods in blocks, which jumps would cut.
+        is_long = period >= _LONG_PERIOD and block_length(period) == 1
+        return is_long or len(self.emphasis) >= _LEAST_JUMPING_SIZE
+
     def norm(self, change: State) -> Lanes:
         return peak(change * self.emphasis)
 
     def take(self, start: _Iterate, may_shoot: Bool[Array, ""] | None) -> _LastPeriod:
         def attempt(run: _Iterate, limit: Array) -> _LastPeriod:
-            is_small = len(run.state) < _LEAST_JUMPING_SIZE
-            run, slowness = (self.iterate(run, limit), 1.0) if is_small else self.relax(run, limit)
+            run, slowness = (
+                self.relax(run, limit) if self.jumps else (self.iterate(run, limit), 1.0)
+            )
             if may_shoot is not None:
                 wanted = ~run.ready & jnp.isfinite(run.gap)
                 is_slow = may_shoot & (run.periods >= self.budget) & _many(wanted)
