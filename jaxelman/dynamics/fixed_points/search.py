@@ -24,6 +24,7 @@ _SLOW_STARTS = 32
 _DESCENTS = 12, 12, 32
 # Further starts come from the points that are found, in a few rounds.
 _ROUNDS, _MOST_PAIRS, _MOST_PROBED, _PROBES = 3, 128, 32, (-0.3, -0.1, 0.1, 0.3)
+_MOST_COMPARED = 4096  # points whose distances are all taken at once
 _ERROR_MARGIN = 4  # at a triple root, the first-order error is a third of the true one
 _SPAN = 0.2  # of a group that is a continuum; rounding scatters a slow point over less
 _BETWEEN = 0.382  # of the way from one point to another, which avoids any axis of symmetry
@@ -32,26 +33,15 @@ _REACH = 2
 
 
 class Point(NamedTuple):
-    """A state, with the residual there, the inverse of its Jacobian, and the size of rounding."""
+    """A fixed point, the error of each entry, and roughly the direction in which it is slowest."""
 
     state: Float[np.ndarray, " n"]
-    residual: Float[np.ndarray, " n"]
-    inverse: Float[np.ndarray, "n n"]
-    rounding: Float[np.ndarray, " n"]
-
-    @property
-    def error(self) -> Float[np.ndarray, " n"]:
-        return _ERROR_MARGIN * abs(self.inverse) @ np.maximum(self.rounding, abs(self.residual))
+    error: Float[np.ndarray, " n"]
+    slowest_direction: Float[np.ndarray, " n"]
 
     @property
     def is_neutral(self) -> bool:
         return bool(self.error.max() > NEAR)
-
-    @property
-    def slowest_direction(self) -> Float[np.ndarray, " n"]:
-        """Roughly, as the largest column of the inverse. Its largest entry is 1 in size."""
-        column = self.inverse[:, abs(self.inverse).max(0).argmax()]
-        return column / abs(column).max()
 
 
 class Group(NamedTuple):
@@ -107,11 +97,19 @@ def _found(states: States) -> Bool[np.ndarray, " K"]:
     return np.asarray(np.isfinite(states).all(1))
 
 
-def _point(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> Point:
+def _errors(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> Float[np.ndarray, "n n"]:
+    """Column j is how far the rounding of residual j may move a fixed point."""
     residual, jacobian, rounding = linearise(system, state)
     # A shift far below rounding makes the Jacobian of an exact continuum invertible.
     shift = np.finfo(state.dtype).eps / np.pi * np.eye(len(state))
-    return Point(state, residual, np.linalg.inv(np.nan_to_num(jacobian) + shift), rounding)
+    inverse = np.linalg.inv(np.nan_to_num(jacobian) + shift)
+    return _ERROR_MARGIN * inverse * np.maximum(rounding, abs(residual))
+
+
+def _point(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> Point:
+    errors = _errors(system, state)
+    column = errors[:, abs(errors).max(0).argmax()]
+    return Point(state, abs(errors).sum(1), column / abs(column).max())
 
 
 def _is_fixed(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> bool:
@@ -152,12 +150,12 @@ class _FixedList:
         """
         tried = 0
         for _ in range(_ROUNDS):
-            states = self.states
+            states = self.states[:_MOST_COMPARED]
             first, second = np.triu_indices(len(states), 1)
             nearest = scipy.spatial.distance.pdist(states).argsort()
             pairs = nearest[second[nearest] >= tried][:_MOST_PAIRS]
             drafts = [*(states[first[pairs]] + states[second[pairs]]) / 2]
-            for point in self.points[tried:][:_MOST_PROBED]:
+            for point in self.points[tried:_MOST_COMPARED][:_MOST_PROBED]:
                 drafts += [point.state + offset * point.slowest_direction for offset in _PROBES]
             tried = len(states)
             self.add(newton(self.system, np.reshape(drafts, (-1, states.shape[1]))))
@@ -200,6 +198,5 @@ def _group(system: ConstantInputMap, states: States) -> Group:
         return Group(states[:1], 0)
     # The ends of a line attractor are corners, so a sample from its middle stands for it.
     states = states[np.square(states - states.mean(0)).sum(1).argsort()]
-    point = _point(system, states[0])
-    errors = _ERROR_MARGIN * point.rounding.max() * np.linalg.svd(point.inverse, compute_uv=False)
+    errors = np.linalg.svd(_errors(system, states[0]), compute_uv=False)
     return Group(states, max(int((errors > NEAR).sum()), 1))
