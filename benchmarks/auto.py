@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 KINDS = {1: "branch_point", 2: "fold", 7: "period_doubling", 8: "neimark_sacker"}
-MOST_POINTS = 10_000
+MOST_POINTS = 20_000
 
 
 @functools.cache

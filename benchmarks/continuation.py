@@ -1,5 +1,6 @@
 """Time `continuation` beside AUTO-07p and JAX: python -m benchmarks.continuation [TABLE ...]"""
 
+import itertools
 import json
 import os
 import sys
@@ -22,7 +23,7 @@ CASES = json.loads(REFERENCES.read_text())["cases"]
 STEPS = 0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001
 RIVALS = "AUTO's step", "× AUTO", "JAX's step", "× plain JAX"
 # The rivals are tuned and timed on this many branches of a batch.
-SAMPLED = 8
+SAMPLED = 6
 
 
 class Problem:
@@ -64,14 +65,16 @@ class Problem:
     def at_largest_step(self, rival, branches):
         """The largest step at which a rival finds our events within 1e-6, and its mean time."""
 
-        def agrees(branch, step):
+        def time_if_right(branch, step):
             ours = [point.parameters[self.varied] for point in branch.bifurcations]
-            theirs = rival(branch, step)[0]
-            return len(theirs) == len(ours) and np.allclose(theirs, ours, rtol=0, atol=1e-6)
+            theirs, taken = rival(branch, step)
+            is_right = len(theirs) == len(ours) and np.allclose(theirs, ours, rtol=0, atol=1e-6)
+            return taken if is_right else None
 
         for step in STEPS:
-            if all(agrees(branch, step) for branch in branches):
-                return step, np.mean([rival(branch, step)[1] for branch in branches])
+            times = [*itertools.takewhile(bool, (time_if_right(b, step) for b in branches))]
+            if len(times) == len(branches):
+                return step, np.mean(times)
         return "none", np.nan
 
     @partial(jax.jit, static_argnums=0)

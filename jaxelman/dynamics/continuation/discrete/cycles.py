@@ -10,7 +10,7 @@ from jaxtyping import Complex, Float, PyTree
 from ....batching.batches import Batch
 from ....batching.blas import with_one_blas_thread
 from ....batching.target import on_cpu
-from ....batching.threads import in_threads
+from ....batching.threads import free_cores, in_threads
 from ....core.fields import construct
 from ....core.results import Result
 from ...orbits.orbit import Orbit
@@ -52,9 +52,10 @@ class AbstractCycles(AbstractKind):
         self.low, self.high = np.array([*ranges.values()], self.dtype).astype(float).T
         self.kernels = kernels.Kernels(family, equations, self.high - self.low, members)
         self.widths = np.concatenate([[np.pi] * equations.own, self.high - self.low])
-        self.lanes = max(self.kernels.lanes, 2)
         is_heavy = self.kernels.lanes == 1 or members >= _LEAST_THREADED
-        self.in_threads = is_heavy and on_cpu() and family.is_reentrant
+        self.in_threads = is_heavy and on_cpu() and free_cores() > 1 and family.is_reentrant
+        # A second core can try the step after the next. More would mostly be wasted.
+        self.lanes = max(self.kernels.lanes, 1 + self.in_threads)
         # Lengths count the states by their mean square and leave the modes out.
         self.seen = np.arange(equations.copies * self.size) < self.size
         of_states = np.tile(self.seen, self.period) / (self.period * self.size)
@@ -99,11 +100,11 @@ class AbstractCycles(AbstractKind):
             return self._correct(near.take(rows), some[0], some[1], some[2], patient)
 
         def work() -> tuple[Points, Flags]:
-            if self.kernels.lanes > 1 or near.rows == 1:
+            if self.kernels.lanes > 1 or near.rows == 1 or not self.in_threads:
                 return self._correct(near, guess, normal, tolerance, patient)
             # A large network's rows are worth a core each.
             each = map(slice, range(near.rows), range(1, near.rows + 1))
-            points, solved = zip(*in_threads(correct_rows, each, self.in_threads), strict=True)
+            points, solved = zip(*in_threads(correct_rows, each, True), strict=True)
             return Points.join(points), np.concatenate(solved)
 
         return with_one_blas_thread(self.matrices, work)
