@@ -1,5 +1,5 @@
 """How a batch of members is run: packing, closures, tiles, threads and small linear algebra."""
 
-from .target import plan_name
+from .hardware.target import plan_name
 
 __all__ = ["plan_name"]

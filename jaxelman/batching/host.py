@@ -16,7 +16,7 @@ from ..core.checks import as_array, is_concrete, require
 from ..core.contexts import standard_modes
 from ..core.progress import progress
 from .batches import Batch
-from .blas import with_one_blas_thread
+from .hardware.blas import with_one_blas_thread
 
 HostArrayLike = ArrayLike | Sequence
 # A `PerMember`. Shapes decide whether a call returns one, so a type checker could not tell when.

@@ -22,12 +22,12 @@ from ..core.contexts import evaluates_at_once, standard_modes
 from ..core.internals import is_reentrant
 from ..core.progress import progress as progress_bar
 from .batches import Batch
-from .blas import with_one_blas_thread
-from .on_demand import update_on_demand
-from .programs import bounded_jit, program, signature
-from .shards import on_own_devices
-from .target import memory_bytes, on_cpu
-from .threads import free_cores, in_threads, stop_if_cancelled
+from .compiling.on_demand import update_on_demand
+from .compiling.programs import bounded_jit, program, signature
+from .hardware.blas import with_one_blas_thread
+from .hardware.shards import on_own_devices
+from .hardware.target import memory_bytes, on_cpu
+from .hardware.threads import free_cores, in_threads, stop_if_cancelled
 from .tiles import select
 
 # A core does about this many operations on small arrays in half a second.

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree, Shaped
 
+from .hardware.target import on_cpu
 from .sparse import SparseMatrix, product
-from .target import on_cpu
 
 _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from .hardware.target import speedup
 from .jobs import FINISHED, SLICE_FLOPS, Work
-from .target import speedup
 
 _RUNNING = 1  # the job's one stage
 # About a second. A second slice compiles the work once more, so the first is a long one.

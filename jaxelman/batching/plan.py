@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from .batches import Batch
+from .compiling.workload import step_flops
+from .hardware.target import launch_flops, on_cpu, speedup
 from .jobs import SLICE_FLOPS, Cost
-from .target import launch_flops, on_cpu, speedup
 from .tiles import lane_count, own_bytes
-from .workload import step_flops
 
 # However small a step is, XLA takes as long to start its operations as to do this many.
 _STEP_OVERHEAD_FLOPS = 1000

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from .batches import Batch
-from .target import memory_bytes, on_cpu
+from .hardware.target import memory_bytes, on_cpu
 
 Record = TypeVar("Record")
 

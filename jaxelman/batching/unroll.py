@@ -10,12 +10,12 @@ from jaxtyping import Array, Float, PyTree
 
 from ..core.progress import progress
 from .batches import Batch
+from .compiling.programs import signature
+from .compiling.workload import step_flops
+from .hardware.target import cached_by_plan, launch_flops, on_cpu, speedup
+from .hardware.threads import stop_if_cancelled
 from .jobs import SLICE_FLOPS
-from .programs import signature
-from .target import cached_by_plan, launch_flops, on_cpu, speedup
-from .threads import stop_if_cancelled
 from .tiles import tile_of
-from .workload import step_flops
 
 # With this many state entries in a batch, each step is a large product already. Computing the
 # feedforward parts for all time at once would only push them out of the cache.

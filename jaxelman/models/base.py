@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..batching.batches import Batch, take_networks
+from ..batching.compiling.programs import program, signature
 from ..batching.fused import loops
-from ..batching.programs import program, signature
-from ..batching.shards import on_own_devices
+from ..batching.hardware.shards import on_own_devices
 from ..batching.unroll import piece_length, unroll_batch, unroll_in_pieces
 from ..core.checks import as_array, as_sequence, float_dtype
 from ..core.contexts import is_transformed, standard_modes

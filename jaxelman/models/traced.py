@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ..batching.closures import Closure
+from ..batching.compiling.closures import Closure
 from ..batching.tiles import in_each_lane
 from ..core.contexts import standard_modes
 from ..core.fields import Declaration, Ranked, construct, declarations, member_field, replace

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from jaxelman.batching import devices, target
+from jaxelman.batching.hardware import devices, target
 from jaxelman.dynamics.attractors.regimes import follow
 from jaxelman.studies.sweeps.members import batch_members
 from jaxelman.studies.sweeps.rows import rows_of

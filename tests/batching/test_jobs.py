@@ -14,8 +14,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from jaxelman.batching import jobs, programs
+from jaxelman.batching import jobs
 from jaxelman.batching.batches import Batch
+from jaxelman.batching.compiling import programs
 from jaxelman.dynamics.attractors.regimes import follow
 from tests.dynamics.cases import column, ensemble, neuron, residual
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxelman as je
 from jaxelman.batching.batches import Batch
-from jaxelman.batching.programs import program
+from jaxelman.batching.compiling.programs import program
 from jaxelman.batching.unroll import piece_length
 from jaxelman.models import base
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from jaxelman.batching.programs import program
+from jaxelman.batching.compiling.programs import program
 
 pytestmark = pytest.mark.usefixtures("float32")
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from jaxelman.batching.programs import program
+from jaxelman.batching.compiling.programs import program
 
 INPUTS = np.array([[1.0], [-0.5], [0.25]])
 SETTINGS = {"gain": 0.0}

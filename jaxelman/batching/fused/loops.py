@@ -20,7 +20,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, Int, PyTree
 
-from ..target import on_cpu
+from ..hardware.target import on_cpu
 from ..tiles import where_lanes
 from .entries import EntryInterpreter, NotByEntries
 

@@ -17,10 +17,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ...batching.batches import Batch
-from ...batching.closures import Closure
-from ...batching.devices import Indices, MemberArrays, map_members
-from ...batching.programs import bounded_jit
-from ...batching.threads import stop_if_cancelled
+from ...batching.compiling.closures import Closure
+from ...batching.compiling.programs import bounded_jit
+from ...batching.hardware.devices import Indices, MemberArrays, map_members
+from ...batching.hardware.threads import stop_if_cancelled
 from ...core.checks import float_dtype
 from ...core.fields import replace
 from ...core.results import Reason

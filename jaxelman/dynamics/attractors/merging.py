@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ...batching.programs import bounded_jit
+from ...batching.compiling.programs import bounded_jit
 from ...core.contexts import standard_modes
 from ...models.base import AbstractNetwork
 from ...models.traced import trace_network

@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...batching.batches import Batch
+from ...batching.compiling.programs import bounded_jit
 from ...batching.jobs import run
-from ...batching.programs import bounded_jit
 from ...batching.tiles import tile_of
 from ...core.results import Reason, Result
 from ...models.base import AbstractNetwork

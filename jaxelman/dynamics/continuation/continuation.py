@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from ...batching.threads import free_cores, in_threads
+from ...batching.hardware.threads import free_cores, in_threads
 from ...core.contexts import standard_modes
 from ...core.progress import progress as progress_bar
 from ...core.results import warn_of_failures

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from ...batching.compiling.programs import bounded_jit
 from ...batching.host import IfBatched, for_each_member
-from ...batching.programs import bounded_jit
 from ...core.checks import Numbers, as_array, as_key, float_dtype
 from ...core.contexts import standard_modes
 from ...models.base import AbstractNetwork, flatten_state

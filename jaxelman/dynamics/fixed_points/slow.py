@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from ...batching.programs import bounded_jit
+from ...batching.compiling.programs import bounded_jit
 from .solvers import ConstantInputMap, linearise
 
 _WALL = 1e-2  # directions in which r changes faster than this are the valley's walls

@@ -23,10 +23,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ...batching.batches import Batch
+from ...batching.compiling.programs import bounded_jit
 from ...batching.jobs import FINISHED, SLICE_FLOPS, AbstractJob, Cost, Work, run
 from ...batching.linalg import each_matrix
 from ...batching.plan import PRODUCT_SPEEDUP
-from ...batching.programs import bounded_jit
 from ...models.base import AbstractNetwork
 from ..system import flat_step
 

@@ -17,10 +17,10 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.compiling.programs import bounded_jit
+from ...batching.compiling.rows import for_rows
 from ...batching.jobs import run
 from ...batching.plan import block_rows, is_minibatch
-from ...batching.programs import bounded_jit
-from ...batching.rows import for_rows
 from ...batching.tiles import each_member
 from ...core.contexts import standard_modes
 from ...core.fields import Ranked

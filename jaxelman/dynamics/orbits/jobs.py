@@ -18,10 +18,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ...batching.batches import Batch
+from ...batching.compiling.rows import for_rows
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work
 from ...batching.linalg import contracts, peak
 from ...batching.plan import PRODUCT_SPEEDUP, TilePlan, cost_of_steps, is_minibatch, plan_tiles
-from ...batching.rows import for_rows
 from ...batching.tiles import each_member, update_in_tiles, where_lanes
 from ...core.results import Reason
 from ...models.base import AbstractNetwork, flatten_state

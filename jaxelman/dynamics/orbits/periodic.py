@@ -3,8 +3,8 @@
 from jaxtyping import ArrayLike, PyTree
 
 from ...batching.batches import Batch
+from ...batching.hardware.shards import on_own_devices
 from ...batching.jobs import run
-from ...batching.shards import on_own_devices
 from ...core.checks import as_count, float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...core.fields import construct

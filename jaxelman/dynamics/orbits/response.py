@@ -18,10 +18,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.compiling.rows import for_rows
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work
 from ...batching.linalg import for_adjoint
 from ...batching.plan import block_rows, cost_of_steps, is_minibatch, plan_tiles
-from ...batching.rows import for_rows
 from ...batching.tiles import each_member, update_in_tiles
 from ...core.fields import Ranked
 from ...core.results import Reason

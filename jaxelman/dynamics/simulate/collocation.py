@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.polynomial import legendre, polynomial
 
-from ...batching.target import on_cpu
+from ...batching.hardware.target import on_cpu
 
 DEGREE = 5
 _NEXT_HIGHEST_SHARE = 0.1  # about the ratio of successive coefficients in a smooth step

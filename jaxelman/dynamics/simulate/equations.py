@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ...batching.closures import Closure
+from ...batching.compiling.closures import Closure
+from ...batching.hardware.target import on_cpu
 from ...batching.sparse import take
-from ...batching.target import on_cpu
 from ...batching.tiles import in_each_lane
 from ...core.fields import member_field
 from ...models.activations import Activations

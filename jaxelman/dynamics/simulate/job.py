@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool
 
 from ...batching import jobs, tiles
 from ...batching.batches import Batch
+from ...batching.compiling.programs import bounded_jit
+from ...batching.hardware.target import on_cpu
 from ...batching.lockstep import Lockstep
-from ...batching.programs import bounded_jit
-from ...batching.target import on_cpu
 from ...core.checks import is_concrete
 from ...core.contexts import evaluates_at_once
 from ...core.internals import any_across_vmap

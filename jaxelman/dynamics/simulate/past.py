@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from ...batching.hardware.target import on_cpu
 from ...batching.sparse import take
-from ...batching.target import on_cpu
 from ...core.fields import member_field
 from .collocation import DEGREE, TO_INTEGRAL, horner, mix
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ...batching.batches import Batch, take_members
-from ...batching.shards import on_own_devices
+from ...batching.hardware.shards import on_own_devices
 from ...core.checks import float_dtype, is_concrete, require
 from ...core.contexts import standard_modes
 from ...core.results import Result, fill_failures, warn_of_failures

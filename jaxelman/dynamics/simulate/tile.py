@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ...batching.hardware.target import launch_flops
 from ...batching.lockstep import AbstractTile
-from ...batching.target import launch_flops
 from ...core.internals import unchecked_output_times
 from ...core.results import Reason
 from ...models.activations import Activations

@@ -15,10 +15,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Complex, Float, PyTree
 
 from ...batching.batches import Batch, take_members
-from ...batching.blas import with_one_blas_thread
+from ...batching.compiling.programs import bounded_jit
+from ...batching.hardware.blas import with_one_blas_thread
+from ...batching.hardware.shards import on_own_devices
 from ...batching.jobs import run
-from ...batching.programs import bounded_jit
-from ...batching.shards import on_own_devices
 from ...core.checks import float_dtype, is_concrete
 from ...core.contexts import standard_modes
 from ...core.results import fill_failures

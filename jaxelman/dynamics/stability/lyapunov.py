@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.compiling.programs import bounded_jit
+from ...batching.hardware.shards import on_own_devices
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work, run
 from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
-from ...batching.programs import bounded_jit
-from ...batching.shards import on_own_devices
 from ...batching.tiles import lanes_of, update_in_tiles
 from ...core.checks import as_count, float_dtype
 from ...core.contexts import is_transformed, standard_modes

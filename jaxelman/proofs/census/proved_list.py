@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from ...batching.compiling.programs import bounded_jit
 from ...batching.host import report_progress
-from ...batching.programs import bounded_jit
 from ...core.results import Reason, Result
 from ...dynamics.attractors.attractor import Regime
 from ...dynamics.attractors.distinct import divisors

@@ -14,11 +14,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ...batching.batches import Batch
-from ...batching.blas import with_one_blas_thread
+from ...batching.compiling.programs import bounded_jit
+from ...batching.hardware.blas import with_one_blas_thread
+from ...batching.hardware.shards import on_own_devices
 from ...batching.host import rounding_of
 from ...batching.jobs import AbstractJob, Cost, Work, run
-from ...batching.programs import bounded_jit
-from ...batching.shards import on_own_devices
 from ...core.checks import float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...core.fields import replace

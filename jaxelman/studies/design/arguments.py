@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array
 
 from ...batching.batches import Batch
-from ...batching.closures import Closure
-from ...batching.programs import bounded_jit
+from ...batching.compiling.closures import Closure
+from ...batching.compiling.programs import bounded_jit
 from ...core.checks import as_array, as_count, as_sequence, float_dtype, is_concrete, require
 from ...dynamics.arguments import as_network, state_size
 from ...dynamics.orbits.orbit import Orbit

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ...batching.closures import Closure
+from ...batching.compiling.closures import Closure
 from ...core.fields import member_field
 from ...core.results import Result
 from ...dynamics.orbits.orbit import Orbit

@@ -17,8 +17,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ...batching.batches import Batch
+from ...batching.compiling.programs import bounded_jit
 from ...batching.jobs import run
-from ...batching.programs import bounded_jit
 from ...core.contexts import is_transformed
 from ...core.fields import member_field
 from ...core.progress import progress

@@ -20,8 +20,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.compiling.programs import bounded_jit
 from ...batching.jobs import run
-from ...batching.programs import bounded_jit
 from ...core.checks import float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...dynamics.arguments import as_network, state_size

@@ -20,7 +20,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from ...batching.batches import Batch
-from ...batching.programs import bounded_jit
+from ...batching.compiling.programs import bounded_jit
 from ...core.fields import replace
 from ...dynamics.arguments import state_size
 from ...dynamics.orbits.periodic import periodic_orbit

@@ -17,7 +17,7 @@ import scipy.linalg
 from jaxtyping import Float
 
 from ...batching.batches import Batch
-from ...batching.threads import in_threads, stop_if_cancelled
+from ...batching.hardware.threads import in_threads, stop_if_cancelled
 from ...batching.tiles import select
 from ...core.checks import Numbers, as_argument, as_count, float_dtype, is_concrete, require
 from ...core.contexts import standard_modes

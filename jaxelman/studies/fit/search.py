@@ -16,8 +16,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from ...batching.batches import Batch
+from ...batching.hardware.target import on_cpu
 from ...batching.jobs import AbstractJob, Cost, Work, run
-from ...batching.target import on_cpu
 from ...batching.tiles import own_bytes
 from ...proofs.certify import certify
 from ..optimise.descent import Descent, advance, begin

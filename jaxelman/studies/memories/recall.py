@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ...batching.batches import Batch, take_members
-from ...batching.programs import bounded_jit
+from ...batching.compiling.programs import bounded_jit
 from ...core.checks import as_array, as_count, float_dtype, is_concrete, require
 from ...core.contexts import standard_modes
 from ...core.results import Result

@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ...batching.batches import Batch
+from ...batching.compiling.workload import step_flops
 from ...batching.jobs import FINISHED, SLICE_FLOPS, AbstractJob, Cost, Work
 from ...batching.tiles import own_bytes
-from ...batching.workload import step_flops
 from ...core.checks import float_dtype
 from ...core.contexts import is_transformed
 from ...models.base import AbstractNetwork

@@ -15,10 +15,10 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ...batching.batches import Batch
-from ...batching.closures import Closure
-from ...batching.devices import MemberArrays
-from ...batching.programs import program, signature
-from ...batching.workload import Workload, workload
+from ...batching.compiling.closures import Closure
+from ...batching.compiling.programs import program, signature
+from ...batching.compiling.workload import Workload, workload
+from ...batching.hardware.devices import MemberArrays
 from ...core.checks import float_dtype
 from ...core.internals import is_reentrant
 from ...dynamics.arguments import NetworkLike, as_network, state_size

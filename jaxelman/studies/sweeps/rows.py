@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from ...batching.devices import Answers, Indices, MemberArrays, map_members
+from ...batching.compiling.programs import bounded_jit
+from ...batching.hardware.devices import Answers, Indices, MemberArrays, map_members
 from ...batching.jobs import Cost
-from ...batching.programs import bounded_jit
 from ...batching.tiles import own_bytes
 from ...dynamics.attractors.attractor import Attractor
 from ...dynamics.attractors.delayed import InitialValueProblem, follow_delayed

@@ -19,7 +19,7 @@ import xarray as xr
 import zarr
 from zarr.errors import ContainsGroupError
 
-from ...batching.devices import Indices, is_first_host, wait_for_hosts
+from ...batching.hardware.devices import Indices, is_first_host, wait_for_hosts
 from . import format_1
 from .arrays import DAMAGE, has_file, open_array, read_axis, read_block, require_array, write_axis
 from .blocks import Block, Blocks

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import ArrayLike
 
-from ...batching import devices
+from ...batching.hardware import devices
 from ...core.checks import as_count
 from ...core.contexts import standard_modes
 from ...core.progress import progress as progress_bar

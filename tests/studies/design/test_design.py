@@ -6,7 +6,7 @@ import scipy.linalg
 import scipy.optimize
 
 import jaxelman as je
-from jaxelman.batching.programs import program
+from jaxelman.batching.compiling.programs import program
 from jaxelman.studies.optimise import jobs
 
 KEY = jax.random.key(0)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from jaxelman.batching.programs import program
+from jaxelman.batching.compiling.programs import program
 from jaxelman.studies.optimise import jobs
 
 RNG = np.random.default_rng(0)

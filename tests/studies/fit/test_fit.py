@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from jaxelman.batching.programs import program
+from jaxelman.batching.compiling.programs import program
 from jaxelman.studies.fit import contracting
 from jaxelman.studies.fit import settings as fit_settings
 from jaxelman.studies.fit.normal_equations import on_orbit, run_equations

@@ -15,7 +15,7 @@ import xarray as xr
 import zarr
 
 import jaxelman as je
-from jaxelman.batching.devices import chunk_size
+from jaxelman.batching.hardware.devices import chunk_size
 from jaxelman.studies.sweeps.members import batch_members, grid_members
 from jaxelman.studies.sweeps.rows import rows_of
 from jaxelman.studies.sweeps.store import Store

@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from jaxelman.batching.programs import program
+from jaxelman.batching.compiling.programs import program
 from tests.dynamics.cases import column, ensemble, jacobians, neuron, run_periods
 
 

@@ -8,9 +8,9 @@ import scipy.linalg
 from jaxtyping import Complex, Float, PyTree
 
 from ....batching.batches import Batch
-from ....batching.blas import with_one_blas_thread
-from ....batching.target import on_cpu
-from ....batching.threads import free_cores, in_threads
+from ....batching.hardware.blas import with_one_blas_thread
+from ....batching.hardware.target import on_cpu
+from ....batching.hardware.threads import free_cores, in_threads
 from ....core.fields import construct
 from ....core.results import Result
 from ...orbits.orbit import Orbit

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ....batching.batches import Batch
-from ....batching.closures import Closure
+from ....batching.compiling.closures import Closure
 from ....core.checks import float_dtype, require_single
 from ....core.internals import is_reentrant
 from ....models.base import AbstractNetwork

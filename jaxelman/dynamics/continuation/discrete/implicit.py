@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ....batching.programs import bounded_jit
+from ....batching.compiling.programs import bounded_jit
 from ....core.contexts import standard_modes
 from ...orbits.implicit import shielded
 from .bordered import Steps, condense, solve_bordered

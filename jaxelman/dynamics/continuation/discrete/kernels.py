@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ....batching.programs import program
-from ....batching.target import on_cpu
-from ....batching.threads import stop_if_cancelled
+from ....batching.compiling.programs import program
+from ....batching.hardware.target import on_cpu
+from ....batching.hardware.threads import stop_if_cancelled
 from ....batching.tiles import lane_count
 from .corrector import Scales, correct, jacobians, split
 from .critical import Equations

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from ....batching.batches import Batch
-from ....batching.programs import bounded_jit
+from ....batching.compiling.programs import bounded_jit
 from ....core.results import NumericalWarning
 from ....models.base import AbstractNetwork
 from ...attractors.regimes import follow

@@ -16,10 +16,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ....batching.batches import Batch
+from ....batching.compiling.programs import bounded_jit, program, signature
+from ....batching.hardware.threads import stop_if_cancelled
 from ....batching.jobs import Work
 from ....batching.lockstep import AbstractTile, Lockstep
-from ....batching.programs import bounded_jit, program, signature
-from ....batching.threads import stop_if_cancelled
 from ....batching.tiles import tile_of
 from ....core.checks import is_concrete
 from ....core.contexts import evaluates_at_once

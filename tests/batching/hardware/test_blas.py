@@ -4,7 +4,7 @@ import scipy.linalg  # noqa: F401  so that its BLAS is loaded before the limits 
 import threadpoolctl
 
 from jaxelman.batching.batches import Batch
-from jaxelman.batching.blas import with_one_blas_thread
+from jaxelman.batching.hardware.blas import with_one_blas_thread
 
 
 def threads():

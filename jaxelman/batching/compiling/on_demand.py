@@ -16,10 +16,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxtyping import Array, PyTree
 
-from ..core.contexts import standard_modes
-from ..core.internals import is_exporting, spare_cpu
+from ...core.contexts import standard_modes
+from ...core.internals import is_exporting, spare_cpu
+from ..hardware.target import on_cpu
 from .programs import program, signature
-from .target import on_cpu
 
 
 def update_on_demand(update: Callable, job: Hashable, given: PyTree, record: PyTree) -> PyTree:

@@ -16,11 +16,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import Array, Int, PyTree
 
-from .batches import Batch
-from .jobs import SLICE_FLOPS, Cost, most_in_memory
+from ..batches import Batch
+from ..jobs import SLICE_FLOPS, Cost, most_in_memory
+from ..tiles import select
 from .target import on_cpu, platform
 from .threads import core_count, in_threads, stop_if_cancelled
-from .tiles import select
 
 Indices = Int[np.ndarray, " members"]
 MemberArrays = Sequence[Array | np.ndarray]  # those that all members share stay on the host

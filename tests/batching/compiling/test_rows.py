@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxelman.batching.rows import for_rows
+from jaxelman.batching.compiling.rows import for_rows
 
 random = np.random.default_rng(0)
 W, ROWS = random.normal(size=(3, 5)), random.normal(size=(4, 5))

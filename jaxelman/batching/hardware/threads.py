@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from ..core.contexts import in_present_settings
+from ...core.contexts import in_present_settings
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")

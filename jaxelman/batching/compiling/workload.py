@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jaxtyping import PyTree
 
-from .batches import Batch
+from ..batches import Batch
 
 # These take about as long as so many multiplications, for each entry of their result.
 _SLOW_OPERATIONS: dict[str, int] = dict.fromkeys(

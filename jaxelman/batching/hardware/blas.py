@@ -13,8 +13,8 @@ from typing import TypeVar
 import jax
 import threadpoolctl
 
-from ..core.contexts import evaluates_at_once
-from .batches import Batch
+from ...core.contexts import evaluates_at_once
+from ..batches import Batch
 from .target import platform
 
 Answer = TypeVar("Answer")

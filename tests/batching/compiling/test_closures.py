@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxelman.batching.closures import Closure
+from jaxelman.batching.compiling.closures import Closure
 
 X = np.array([0.3, -0.2])
 

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxelman as je
-from jaxelman.batching import programs
 from jaxelman.batching.batches import Batch
-from jaxelman.batching.shards import on_own_devices
+from jaxelman.batching.compiling import programs
+from jaxelman.batching.hardware.shards import on_own_devices
 
 
 def test_the_plan_follows_the_variable_and_otherwise_the_default_device(monkeypatch):

@@ -19,9 +19,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
-from ..core.fields import member_field
-from ..core.internals import literals_as_constants, varying_axes, without_varying_types
-from .shards import with_own_types
+from ...core.fields import member_field
+from ...core.internals import literals_as_constants, varying_axes, without_varying_types
+from ..hardware.shards import with_own_types
 
 _CUSTOM_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"
 

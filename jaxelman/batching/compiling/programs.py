@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from .target import cached_by_plan, platform
+from ..hardware.target import cached_by_plan, platform
 
 # Far more than one study uses at a time, and about a gigabyte at most.
 _PROGRAMS_KEPT = 192

@@ -4,7 +4,7 @@ import sys
 PROGRAM = """
 import os, threading
 import jax, jax.numpy as jnp, numpy as np
-from jaxelman.batching import devices
+from jaxelman.batching.hardware import devices
 
 jax.config.update("jax_num_cpu_devices", 3)
 os.environ["JAXELMAN_PLAN"] = "accelerator"  # so they count as accelerators

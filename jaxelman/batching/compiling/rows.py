@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, PyTree
 
-from ..core.internals import apply_equation
+from ...core.internals import apply_equation
 
 
 def for_rows(

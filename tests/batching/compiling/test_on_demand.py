@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxelman.batching import plan_name
-from jaxelman.batching.on_demand import update_on_demand
+from jaxelman.batching.compiling.on_demand import update_on_demand
 
 
 def doubling(traced):
@@ -45,7 +45,7 @@ def test_one_core_does_not_deadlock_or_lose_the_precision():
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import jax, jax.numpy as jnp
-from jaxelman.batching.on_demand import update_on_demand
+from jaxelman.batching.compiling.on_demand import update_on_demand
 square = lambda job, given, record: record @ given
 both = lambda a: [update_on_demand(square, None, b, b @ b) for b in (a, -a)]
 with jax.enable_x64(True):  # which XLA's threads do not see

@@ -13,10 +13,10 @@ from jax.core import Tracer
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, PyTree
 
-from ..core.contexts import standard_modes
-from ..core.internals import maps_over_shards, retyped, varying_axes
-from .batches import Batch
-from .programs import bounded_jit
+from ...core.contexts import standard_modes
+from ...core.internals import maps_over_shards, retyped, varying_axes
+from ..batches import Batch
+from ..compiling.programs import bounded_jit
 from .target import platform
 
 # Called as `solve(*options, batch)`. The arrays that it returns start with the batch axes.

@@ -1,0 +1,1 @@
+"""From functions to programs: tracing, rewriting, counting their work, and compiling."""

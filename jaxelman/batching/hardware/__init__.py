@@ -1,0 +1,1 @@
+"""Where a batch runs: the planned device, threads, shards and hosts."""
