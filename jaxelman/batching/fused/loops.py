@@ -91,11 +91,11 @@ def _fuse(drive: Drive, body: Callable, carry: PyTree, xs: PyTree, steps: int) -
         lanes = max((a.shape[-1] for a in jax.tree.leaves(carry) if jnp.ndim(a) > 1), default=0)
         if lanes >= _FEWEST_LANES:
             with contextlib.suppress(NotByEntries):
-                return _Loop(drive, body, carry, xs, EntryInterpreter(lanes), steps).run()
+                return _TracedLoop(drive, body, carry, xs, EntryInterpreter(lanes), steps).run()
     return drive(body, carry, xs)
 
 
-class _Loop:
+class _TracedLoop:
     """A traced loop. Its methods take the leaves that the body closes over, carries and reads."""
 
     def __init__(

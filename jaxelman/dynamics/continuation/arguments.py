@@ -13,7 +13,7 @@ from ..orbits.orbit import Orbit
 from .discrete.cycles import Ranges
 from .discrete.family import Build, Family, Values, as_rows, call_build
 from .discrete.kernels import jacobian_entries
-from .paths.follow import Limits
+from .paths.follow import StepLimits
 
 # A range must hold this many floats, or no step along it could be told from rounding.
 _FEWEST_FLOATS = 256
@@ -72,10 +72,10 @@ def as_cycle(
     return cycle
 
 
-def as_limits(max_step: float, max_steps: int) -> Limits:
+def as_limits(max_step: float, max_steps: int) -> StepLimits:
     if not 0 < max_step <= 1:
         raise ValueError(f"max_step is {max_step}, but a share of the range in (0, 1] was expected")
-    return Limits(float(max_step), as_count("max_steps", max_steps))
+    return StepLimits(float(max_step), as_count("max_steps", max_steps))
 
 
 def require_untraced(tree: object) -> None:

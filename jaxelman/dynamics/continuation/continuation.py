@@ -24,13 +24,13 @@ from .arguments import (
 from .bifurcation import Bifurcation
 from .branch import Branch, Branches
 from .departures import depart_from
-from .discrete.critical import Equations
+from .discrete.critical import CycleProblem
 from .discrete.cycles import Ranges
 from .discrete.family import Build, Family
 from .discrete.orbits import OrbitBranches
 from .discrete.starts import starting_cycles
 from .paths.explore import Departure
-from .paths.follow import Limits
+from .paths.follow import StepLimits
 from .paths.kinds import AbstractKind
 from .paths.paths import Paths
 from .paths.points import Points
@@ -107,7 +107,7 @@ def continuation(
 
 
 def _follow(
-    kind: AbstractKind, start: Departure, limits: Limits, advance: Callable[..., None]
+    kind: AbstractKind, start: Departure, limits: StepLimits, advance: Callable[..., None]
 ) -> Paths:
     def report(here: Points) -> None:
         advance(0, f"{kind.names[-1]} = {here.z[0, -1]:.6g}")
@@ -120,7 +120,7 @@ def _from_orbits(
     ranges: Ranges,
     values: dict[str, np.ndarray],
     hints: dict[str, PyTree],
-    limits: Limits,
+    limits: StepLimits,
     progress: bool | None,
 ) -> Branch | Branches:
     ((name, ends),) = ranges.items()
@@ -155,7 +155,9 @@ def _from_orbits(
         else:
             groups = starting_cycles(family, p, fixed, hints)
         for members, cycles in groups:
-            kind = OrbitBranches(family, Equations(cycles.shape[1], 1), ranges, fixed, len(members))
+            kind = OrbitBranches(
+                family, CycleProblem(cycles.shape[1], 1), ranges, fixed, len(members)
+            )
             together = kind.in_threads and len(members) > 1
             cores = free_cores() if together else 1
             count = min(math.ceil(cycles.size / _CHUNK_ENTRIES / cores) * cores, len(members))

@@ -12,7 +12,7 @@ from .arguments import (
     trace_for_ranges,
 )
 from .bifurcation import Bifurcation
-from .discrete.critical import KINDS, Equations
+from .discrete.critical import KINDS, CycleProblem
 from .discrete.curves import BifurcationCurves
 from .discrete.cycles import AbstractCycles, Ranges
 from .discrete.family import Build, Family
@@ -82,11 +82,11 @@ def _born_branch(
     if point.kind == "branch_point" and tuple(ranges) != point.varied:
         raise ValueError(f"start is a branch point in {point.varied[0]}, so that must be varied")
     period = point.solution.period
-    kind = OrbitBranches(family, Equations(period, 1), ranges, fixed)
+    kind = OrbitBranches(family, CycleProblem(period, 1), ranges, fixed)
     mode = kind.critical_mode(_near(kind, point, z), *_critical(point))
     tangent = np.asarray(point._site.tangent)
     if point.kind == "period_doubling":
-        kind = OrbitBranches(family, Equations(2 * period, 1), ranges, fixed)
+        kind = OrbitBranches(family, CycleProblem(2 * period, 1), ranges, fixed)
         z, mode, tangent = np.append(z[:, :-1], z)[None], np.concatenate([mode, -mode]), None
     near = _near(kind, point, z)
     near = near._replace(exponents=near.exponents * (kind.period // period))
@@ -105,7 +105,7 @@ def _own_curve(
         raise ValueError(f"start is a {point.kind}, but one of {', '.join(KINDS)} was expected")
     if point.varied[0] not in ranges:
         raise ValueError(f"start was found in {point.varied[0]}, so that needs a range too")
-    equations = Equations(point.solution.period, 2, point.kind, [*ranges].index(point.varied[0]))
+    equations = CycleProblem(point.solution.period, 2, point.kind, [*ranges].index(point.varied[0]))
     kind = BifurcationCurves(family, equations, ranges, fixed)
     first = kind.through(_near(kind, point, z), *_critical(point))
     if not first.rows:

@@ -11,7 +11,7 @@ from ...core.fields import construct, replace
 from ...core.results import Reason, Result, fill_failures, warn_of_failures
 from .arguments import as_cycle, trace_family
 from .bifurcation import Bifurcation
-from .discrete.critical import KINDS, Equations
+from .discrete.critical import KINDS, CycleProblem
 from .discrete.family import Build
 from .discrete.implicit import Guess, locate
 
@@ -79,7 +79,7 @@ def locate_bifurcation(
             site.width,
         )
     )
-    equations = Equations(point.solution.period, 1, point.kind)
+    equations = CycleProblem(point.solution.period, 1, point.kind)
     guess = Guess(cycle, value, angle, jnp.asarray(site.rank), extremes, width)
     found = locate(equations, point.supercritical is not None, family, fixed, guess)
     code = jnp.where(found.success, Reason.success, Reason.bifurcation_lost).astype(jnp.int8)

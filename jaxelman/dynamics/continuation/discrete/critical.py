@@ -26,7 +26,7 @@ KINDS = tuple(kind for kind in _COPIES if kind)
 
 
 @dataclasses.dataclass(frozen=True)
-class Equations:
+class CycleProblem:
     """Those of an orbit, or of an orbit at a bifurcation.
 
     Attributes:

@@ -6,7 +6,7 @@ from jaxtyping import Complex, Float
 from ..paths.kinds import Crossings, Event
 from ..paths.points import Points, Vectors
 from . import kernels
-from .critical import Equations
+from .critical import CycleProblem
 from .cycles import AbstractCycles, Pencils, Ranges
 from .family import Family
 
@@ -15,7 +15,7 @@ class BifurcationCurves(AbstractCycles):
     """Solutions of one of the defining systems in `critical.py`."""
 
     def __init__(
-        self, family: Family, equations: Equations, ranges: Ranges, fixed: dict[str, np.ndarray]
+        self, family: Family, equations: CycleProblem, ranges: Ranges, fixed: dict[str, np.ndarray]
     ):
         super().__init__(family, equations, ranges, fixed)
         if equations.kind == "neimark_sacker":

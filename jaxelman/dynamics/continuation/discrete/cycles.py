@@ -18,7 +18,7 @@ from ..paths.kinds import AbstractKind
 from ..paths.points import Flags, Numbers, Points, Vectors, length, take
 from . import kernels
 from .bordered import most_growth
-from .critical import Equations
+from .critical import CycleProblem
 from .family import Family
 
 Ranges = Mapping[str, tuple[float, float]]
@@ -40,7 +40,7 @@ class AbstractCycles(AbstractKind):
     def __init__(
         self,
         family: Family,
-        equations: Equations,
+        equations: CycleProblem,
         ranges: Ranges,
         fixed: dict[str, np.ndarray],
         members: int = 1,

@@ -16,7 +16,7 @@ from ....core.contexts import standard_modes
 from ...orbits.implicit import shielded
 from .bordered import Steps, condense, solve_bordered
 from .corrector import Flat, Scales, Step, correct, defects, linearise, split
-from .critical import Equations
+from .critical import CycleProblem
 from .family import Family, Values
 from .normal_forms import normal_form
 
@@ -47,7 +47,7 @@ class Guess(NamedTuple):
 @bounded_jit(static=2)
 @standard_modes
 def locate(
-    equations: Equations, classify: bool, family: Family, fixed: Values, near: Guess
+    equations: CycleProblem, classify: bool, family: Family, fixed: Values, near: Guess
 ) -> Located:
     """Newton's method from `near`. With `classify`, also compute the normal form."""
     cycle, value, angle, rank, extremes, width = jax.tree.map(

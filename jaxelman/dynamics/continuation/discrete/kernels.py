@@ -19,7 +19,7 @@ from ....batching.hardware.target import on_cpu
 from ....batching.hardware.threads import stop_if_cancelled
 from ....batching.tiles import lane_count
 from .corrector import Scales, correct, jacobians, split
-from .critical import Equations
+from .critical import CycleProblem
 from .family import Family, Values
 from .normal_forms import NormalForm, normal_form
 
@@ -58,7 +58,7 @@ class Kernels:
     def __init__(
         self,
         family: Family,
-        equations: Equations,
+        equations: CycleProblem,
         widths: Float[np.ndarray, " varied"],
         members: int,
     ):
@@ -100,7 +100,7 @@ class Kernels:
 def _on_rows(
     function: Callable,
     orthogonal: bool,
-    equations: Equations,
+    equations: CycleProblem,
     in_turn: bool,
     structure: Any,
     leaves: list,
@@ -124,7 +124,7 @@ def _on_rows(
 class Tile(NamedTuple):
     """What all programs know. Arrays have a last axis of lanes."""
 
-    equations: Equations
+    equations: CycleProblem
     orthogonal: bool
     family: Family
     fixed: Values

@@ -8,7 +8,7 @@ from ....core.fields import replace
 from ...orbits.orbit import Orbit
 from ..paths.explore import Departure
 from ..paths.kinds import Crossings, Event
-from ..paths.points import Flags, Links, Points, Vectors, length
+from ..paths.points import Flags, PathLinks, Points, Vectors, length
 from ..paths.switching import depart
 from . import kernels
 from .cycles import AbstractCycles, Pencils
@@ -81,7 +81,7 @@ class OrbitBranches(AbstractCycles):
             ends = a.z - more * a.tangent, b.z + more * b.tangent
             is_kink[rough] = self.run(kernels.kinked, np.zeros(a.rows, bool), a, *ends, a.memory)
             metric = np.square(np.minimum(a.scale, b.scale)) * self.weights
-            corners = Links.between(a, b, self.weights).corners(metric)
+            corners = PathLinks.between(a, b, self.weights).corners(metric)
             crossings.at.z[is_kink] = corners[is_kink[rough]]
         return is_kink
 

@@ -19,7 +19,7 @@ from jaxtyping import Float
 
 from .doubts import SHORT, Doubts, doubtful_links
 from .kinds import AbstractKind, Crossings
-from .points import Flags, Indices, Links, Numbers, Points
+from .points import Flags, Indices, Numbers, PathLinks, Points
 
 _THIRD = 1 / 3
 # Newton's last correction, as a share of the length that the link will have after the next round.
@@ -52,7 +52,7 @@ def search(kind: AbstractKind, chain: Points, most_links: int) -> Findings:
         if doubts is None:
             break
         a, b = chain.take(doubts.first), chain.take(doubts.first + 1)
-        links, width = Links.between(a, b, kind.weights), b.place - a.place
+        links, width = PathLinks.between(a, b, kind.weights), b.place - a.place
         is_short = doubts.is_short
         crowded = np.bincount(a.leg)[a.leg] > most_links
         # No plane across a link that turns back meets it only once.
@@ -80,7 +80,7 @@ def search(kind: AbstractKind, chain: Points, most_links: int) -> Findings:
 
 
 def _cut(
-    kind: AbstractKind, a: Points, b: Points, links: Links, doubts: Doubts, rows: Indices
+    kind: AbstractKind, a: Points, b: Points, links: PathLinks, doubts: Doubts, rows: Indices
 ) -> tuple[Points, Flags, Flags]:
     """Cut the links at `rows` in three.
 
@@ -118,7 +118,7 @@ def _cut(
 
 
 def _sample(
-    kind: AbstractKind, a: Points, b: Points, links: Links, shares: Float[np.ndarray, "count 2"]
+    kind: AbstractKind, a: Points, b: Points, links: PathLinks, shares: Float[np.ndarray, "count 2"]
 ) -> tuple[Points, Flags]:
     """Each link's ends with two points between them, and whether those four are connected."""
     count, twice = a.rows, np.repeat(np.arange(a.rows), 2)
@@ -132,14 +132,14 @@ def _sample(
     order = np.stack([each, count + 2 * each, count + 2 * each + 1, 3 * count + each], 1)
     points = Points.join([a, inner, b])
     starts, ends = points.take(order[:, :3].ravel()), points.take(order[:, 1:].ravel())
-    pieces = Links.between(starts, ends, kind.weights)
+    pieces = PathLinks.between(starts, ends, kind.weights)
     # In a short piece, rounding or a kink is the likelier cause of a turn.
     connected = pieces.are_connected | (pieces.length < SHORT * np.repeat(b.coarse, 3))
     good = np.all(np.hstack([solved.reshape(-1, 2), connected.reshape(-1, 3)]), axis=1)
     return points.take(order.ravel()), good
 
 
-def _interpolate(a: Points, b: Points, links: Links, shares: Numbers) -> Points:
+def _interpolate(a: Points, b: Points, links: PathLinks, shares: Numbers) -> Points:
     z, heading = links.at(shares)
     return a._replace(
         place=a.place + shares * (b.place - a.place),

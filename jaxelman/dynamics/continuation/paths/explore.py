@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .events import Findings, search
-from .follow import Limits, follow
+from .follow import StepLimits, follow
 from .kinds import AbstractKind, Crossings, End
 from .points import Numbers, Points, Vectors, length, peak
 
@@ -36,7 +36,7 @@ class Departure(NamedTuple):
 
 
 def explore(
-    kind: AbstractKind, start: Departure, limits: Limits, report: Callable[[Points], None]
+    kind: AbstractKind, start: Departure, limits: StepLimits, report: Callable[[Points], None]
 ) -> tuple[Points, Crossings, dict[int, End]]:
     """All points and all crossings in order, and the end of each leg."""
     firsts, varied = start.firsts, len(kind.names)

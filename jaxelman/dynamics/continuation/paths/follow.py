@@ -17,7 +17,7 @@ from jaxtyping import Int
 
 from .corners import turn_corners
 from .kinds import AbstractKind, End
-from .points import Flags, Indices, Links, Numbers, Points, Vectors, length, peak, take
+from .points import Flags, Indices, Numbers, PathLinks, Points, Vectors, length, peak, take
 
 # The turn in radians and the misfit that a step aims for. It may have this many times as much.
 _TURN, _MISFIT, _LEEWAY = 0.35, 0.045, 1.6
@@ -36,7 +36,7 @@ _MOST_AHEAD = 4
 _GOING = -1
 
 
-class Limits(NamedTuple):
+class StepLimits(NamedTuple):
     max_step: float  # in a parameter, as a share of its range
     max_steps: int
 
@@ -58,7 +58,7 @@ def follow(
     firsts: Points,
     steps: Numbers,
     goals: Vectors,
-    limits: Limits,
+    limits: StepLimits,
     report: Callable[[Points], None],
 ) -> tuple[Points, Int[np.ndarray, " count"]]:
     """Follow each leg to its end. Return all points in order, and the `End` of each leg.
@@ -87,7 +87,11 @@ def follow(
 
 
 def _advance(
-    kind: AbstractKind, here: Points, legs: _Legs, limits: Limits, keep: Callable[[Points], None]
+    kind: AbstractKind,
+    here: Points,
+    legs: _Legs,
+    limits: StepLimits,
+    keep: Callable[[Points], None],
 ) -> tuple[Points, _Legs, Indices]:
     """Attempt steps on each leg, and `keep` the new points. Return the last ones, and any `End`."""
     count, varied = here.rows, len(kind.names)
@@ -134,18 +138,20 @@ def _size(kind: AbstractKind, points: Points) -> Numbers:
     return peak(points.z) + (kind.high[-1] - kind.low[-1])
 
 
-class _Attempts(NamedTuple):
+class _TriedSteps(NamedTuple):
     """Steps that were tried: the first of each leg, then the second of each, and so on."""
 
     step: Numbers
     points: Points
-    links: Links
+    links: PathLinks
     strain: Numbers  # the step's length over the one to aim for
     passed: Flags
     end: Indices
 
 
-def _attempt(kind: AbstractKind, here: Points, legs: _Legs, step: Numbers, ahead: int) -> _Attempts:
+def _attempt(
+    kind: AbstractKind, here: Points, legs: _Legs, step: Numbers, ahead: int
+) -> _TriedSteps:
     """Correct the points that lie 1, 2, ... steps `ahead`, and judge each by the one before."""
     count, bend, goal, reach = here.rows, legs.bend, legs.goal, step
     if ahead > 1:
@@ -162,13 +168,13 @@ def _attempt(kind: AbstractKind, here: Points, legs: _Legs, step: Numbers, ahead
         end[peak((new.z - goal) * new.scale) < new.coarse] = End.closed
     if ahead > 1:
         here.put(slice(count, None), new.take(slice(-count)))
-    links = Links.between(here, new, kind.weights)
+    links = PathLinks.between(here, new, kind.weights)
     turn = np.arccos(np.minimum(links.cosine, 1))
     strain = np.maximum(turn / _TURN, np.sqrt(links.misfit / _MISFIT))
     passed = (strain < _LEEWAY) | ((step < _SHORT) & links.are_connected)
     place = here.place[:count] + links.length.reshape(ahead, count).cumsum(0)
     new = new._replace(place=place.ravel())
-    return _Attempts(reach, new, links, strain, passed & solved & kind.holds(new), end)
+    return _TriedSteps(reach, new, links, strain, passed & solved & kind.holds(new), end)
 
 
 def _predict(

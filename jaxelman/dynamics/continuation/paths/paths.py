@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .explore import Departure, explore
-from .follow import Limits
+from .follow import StepLimits
 from .kinds import AbstractKind, End, Event
-from .points import Links, Points, peak
+from .points import PathLinks, Points, peak
 
 _FAR = 1e300  # a place beyond all others
 # A root of a link's cubic may be this far outside the link, or off the real axis.
@@ -42,7 +42,11 @@ class Paths:
     """
 
     def __init__(
-        self, kind: AbstractKind, start: Departure, limits: Limits, report: Callable[[Points], None]
+        self,
+        kind: AbstractKind,
+        start: Departure,
+        limits: StepLimits,
+        report: Callable[[Points], None],
     ):
         with np.errstate(all="ignore"):  # the rows of failed corrections hold anything
             points, crossings, self._ends = explore(kind, start, limits, report)
@@ -119,7 +123,9 @@ class Paths:
         if points.rows < 2:
             return points.take(points.z[:, entry] == value)
         with np.errstate(all="ignore"):  # an event may lie on a point, and their link is then empty
-            links = Links.between(points.take(slice(-1)), points.take(slice(1, None)), kind.weights)
+            links = PathLinks.between(
+                points.take(slice(-1)), points.take(slice(1, None)), kind.weights
+            )
         cubics = np.stack([term[:, entry] for term in links.coefficients], 1) - [value, 0, 0, 0]
         may_reach = abs(cubics[:, 0]) <= 2 * abs(cubics[:, 1:]).sum(1)
         roots = sorted(

@@ -116,7 +116,7 @@ def peak(scaled: Vectors) -> Numbers:
     return abs(scaled).max(1, initial=0)
 
 
-class Links(NamedTuple):
+class PathLinks(NamedTuple):
     """The pieces of curve from some points to others.
 
     Attributes:
