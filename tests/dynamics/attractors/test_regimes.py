@@ -84,6 +84,7 @@ def test_a_cycle_that_rounding_doubles_is_one_attractor(precision):
     }
 
 
+@pytest.mark.thorough
 def test_both_precisions_agree_on_strong_networks():
     A, B, u = (part.astype(np.float32) for part in ensemble(4, 3, 1000, gain=3))
     double = follow(je.Elman.from_weights(A.astype(float), B.astype(float)), u.astype(float))

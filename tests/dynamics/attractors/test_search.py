@@ -55,6 +55,7 @@ def test_bad_arguments_are_named(arguments, message):
         je.find_orbits(**{"network": neuron(2), "inputs": column(0), **arguments})
 
 
+@pytest.mark.thorough
 def test_a_degenerate_orbit_is_listed_once(precision):
     orbits = je.find_orbits(neuron(1), column(0))
     assert len(orbits) == 1 and orbits.degenerate[0] and not orbits.continuum[0]
@@ -73,6 +74,7 @@ def test_a_line_and_a_ring_of_fixed_points_are_named(precision):
     assert_allclose(np.tanh(np.square(ring[ring.continuum.argmax()].states).sum()), 0.5, 1e-4)
 
 
+@pytest.mark.thorough
 def test_it_is_said_if_no_run_settles(precision):
     turn = 1.2 * np.array([[np.cos(1), -np.sin(1)], [np.sin(1), np.cos(1)]])
     network = je.Elman.from_weights(turn, np.ones((2, 1)))

@@ -110,6 +110,7 @@ def test_derivative_in_a_delay_with_and_without_a_jump():
     np.testing.assert_allclose(slopes, [0.3566561597, 0.0758245379], atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_derivatives_reach_what_functions_close_over():
     def second(values):
         amplitude, switch, level, end = values
@@ -179,6 +180,7 @@ def test_a_failed_member_does_not_spoil_the_gradient_under_jit():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
 
 
+@pytest.mark.thorough
 def test_derivatives_pass_through_a_continued_run():
     def state(p):
         first = je.simulate(oscillator(p), HISTORY, [4.3], resumable=True)

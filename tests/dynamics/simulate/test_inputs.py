@@ -99,6 +99,7 @@ def test_rejected_steps_count_towards_max_steps(precision):
         assert run(accepted + 5).steps < accepted
 
 
+@pytest.mark.thorough
 def test_max_step_holds_whatever_room_it_needs(float32):
     def run(delay):
         inputs = drive(10.0, 43.3, 43.35)
