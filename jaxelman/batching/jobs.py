@@ -71,6 +71,8 @@ class AbstractJob(abc.ABC):
     name: ClassVar[str] = "solving"  # for the progress bar
     # If `begin` leaves no more members of a chunk than this, each is solved alone, not in a tile.
     stragglers: ClassVar[int] = 0
+    # The stages that take far longer to compile than to run, and get the quicker code generator.
+    quickly_compiled: ClassVar[tuple[int, ...]] = ()
 
     @abc.abstractmethod
     def cost(self, batch: Batch) -> Cost:
@@ -164,7 +166,8 @@ def _finish_slices(
         advance(done - reported)
         reported = done
         stage = int(stages[stages != FINISHED].min())
-        work = program(_resume, (job, stage), shapes, True, (1,))(batch, work)
+        resume = program(_resume, (job, stage), shapes, True, (1,), stage in job.quickly_compiled)
+        work = resume(batch, work)
     advance(-reported)  # the caller counts what is finished
     return work
 

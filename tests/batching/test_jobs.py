@@ -60,7 +60,7 @@ def interrupt_after_some_slices(monkeypatch):
     def spy():
         check()
         slices.append(threading.current_thread())
-        if len(slices) == 3:
+        if len(slices) % 100 == 3:  # again, if it was lost in the garbage collector
             os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(jobs, "stop_if_cancelled", spy)

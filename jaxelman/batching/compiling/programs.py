@@ -21,13 +21,16 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-if jax.__version_info__ < (0, 11):  # its older code generator takes half the time, for equal code
-    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# JAX 0.10 still has XLA's older code generator. It takes half the time. Its loops over steps are as
+# fast, but it scatters slowly, which costs `simulate` nearly half as much again.
+_QUICKLY = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
-def compiler_options() -> dict[str, Any] | None:
+def compiler_options(quickly: bool = False) -> dict[str, Any] | None:
     """For a program that runs on each core. They are refused inside a caller's `jit`."""
-    return _CPU_OPTIONS if platform() == "cpu" else None
+    if platform() != "cpu":
+        return None
+    return _CPU_OPTIONS | _QUICKLY if quickly else _CPU_OPTIONS
 
 
 def signature(tree: PyTree) -> tuple[Hashable, tuple]:
@@ -43,9 +46,10 @@ def program(
     signature: Hashable,
     tuned: bool = False,
     donated: tuple[int, ...] = (),
+    quickly: bool = False,
 ) -> jax.stages.Wrapped:
     """`function(*static, ...)` under `jit`, with `compiler_options` if it is `tuned`."""
-    options = compiler_options() if tuned else None
+    options = compiler_options(quickly) if tuned else None
     bound = functools.partial(function, *static)
     return jax.jit(bound, compiler_options=options, donate_argnums=donated)
 

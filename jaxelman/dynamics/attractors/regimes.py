@@ -69,6 +69,7 @@ class _RegimeJob(AbstractJob):
     """Its notes are each member's `Window` and `Trial`."""
 
     name: ClassVar[str] = "following runs"
+    quickly_compiled: ClassVar[tuple[int, ...]] = tuple(range(Stage.skip, Stage.measure_settled))
 
     size: int
     period: int

@@ -79,6 +79,7 @@ class OrbitJob(AbstractJob):
 
     name: ClassVar[str] = "periodic_orbit"
     stragglers: ClassVar[int] = 4
+    quickly_compiled: ClassVar[tuple[int, ...]] = _LONG_RUNS, _WHOLE_CYCLES
 
     size: int
     period: int
