@@ -1,10 +1,13 @@
 import os
+import signal
 
 import jax
 import numpy as np
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+# A shell starts a background job with Ctrl-C ignored, and the tests that send it would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
