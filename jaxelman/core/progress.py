@@ -1,6 +1,7 @@
 """A progress bar for long tasks, shown only where a person is watching."""
 
 import contextlib
+import importlib.util
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ def progress(
         description: The text before the bar.
         total: The amount at which the bar is full, or None if that is unknown.
         show: True or False to insist. By default a bar appears after half a second, on a terminal
-            or in a notebook.
+            or in a notebook that has ipywidgets.
     """
     if not _outermost.acquire(blocking=False):
         yield lambda amount=1, note="": _wake()
@@ -64,7 +65,9 @@ def _bar(insist: bool) -> "Progress":
     from rich.progress import Progress, TextColumn
 
     console = Console(stderr=True)
-    watched = console.is_terminal or console.is_jupyter
+    # In a notebook rich draws with ipywidgets, and without them it only warns.
+    has_widgets = console.is_jupyter and importlib.util.find_spec("ipywidgets") is not None
+    watched = console.is_terminal or has_widgets
     return Progress(
         *Progress.get_default_columns(),
         TextColumn("{task.fields[note]}", markup=False),
