@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterable
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import ArrayLike, Float, PyTree
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ...dynamics.continuation.branch import Branch, Branches
-from ...dynamics.continuation.discrete.family import as_rows
-from ...dynamics.orbits.orbit import Orbit
 from .style import BLACK, GREEN, GREY, ORANGE, PURPLE, axes, chosen, colour, label, legend
 
-Measure = Callable[[Orbit], ArrayLike]
+Measure = Callable[[PyTree], ArrayLike]
 Across = Float[np.ndarray, " rows"]
 Upwards = Float[np.ndarray, "rows lines"]
 
@@ -21,6 +19,7 @@ _MARKERS = {
     "branch_point": "s",
     "period_doubling": "D",
     "neimark_sacker": "^",
+    "hopf": "v",
     "cusp": "*",
     "kink": "X",
 }
@@ -29,6 +28,7 @@ _CURVES = {
     "fold": BLACK,
     "period_doubling": PURPLE,
     "neimark_sacker": GREEN,
+    "hopf": GREEN,
     "branch_point": ORANGE,
 }
 
@@ -49,7 +49,7 @@ def branches(
         branches: From `continuation` or `bifurcation_diagram`, or a list of such branches.
         ax: Where to draw.
         output: Which output.
-        measure: What to draw in its place, as a function of one `Orbit`.
+        measure: What to draw in its place, as a function of one solution.
 
     Returns:
         The axes.
@@ -79,7 +79,7 @@ def branches(
         y = y[0][:, None] if y else _heights(branch, output, measure)
         handles |= _draw_lines(ax, branch, x, y, _CURVES.get(branch.kind) or colour(number))
         handles |= _draw_events(ax, branch, x, y)
-    upwards = "measure" if measure else f"output {output}, once a period"
+    upwards = "measure" if measure else listed[0]._kind.height_label.format(output)
     label(ax, names[0], names[1] if len(names) == 2 else upwards)
     for text, handle in handles.items():
         handle.set_label(text)
@@ -95,7 +95,7 @@ def _draw_lines(ax: Axes, branch: Branch, x: Across, y: Upwards, shade: str) -> 
         word, style, width = ("stable", "-", 1.6) if stable[first] else ("unstable", "--", 1.0)
         ax.plot(x[first : last + 1], y[first : last + 1], style, c=shade, lw=width)
         handles[word] = Line2D([], [], linestyle=style, c=GREY)
-    if branch.kind != "orbit":
+    if len(branch.varied) == 2:
         return {f"{_words(branch.kind)} curve": Line2D([], [], c=shade)}
     return handles
 
@@ -133,16 +133,15 @@ def _as_list(branches: object) -> list[Branch]:
 
 def _heights(branch: Branch, output: int, measure: Measure | None) -> Upwards:
     """What is drawn upwards at each point and each event, in order."""
-    orbits, points = branch.solutions, branch.bifurcations
+    solutions, points = branch.solutions, branch.bifurcations
     if measure is not None:
-        rows = np.array([np.ravel(measure(orbits[row])) for row in range(len(branch))])
+        rows = np.array([np.ravel(measure(solutions[row])) for row in range(len(branch))])
         at_events = [np.ravel(measure(point.solution)) for point in points]
     else:
-        outputs = as_rows(orbits.outputs, 2)
-        (channel,) = chosen("output", output, outputs.shape[-1])
-        steps = slice(None, None, branch.input_period)
-        rows = np.asarray(outputs[:, steps, channel])
-        at_events = [as_rows(point.solution.outputs, 1)[steps, channel] for point in points]
+        heights = branch._kind.heights(solutions)
+        (channel,) = chosen("output", output, heights.shape[-1])
+        rows = heights[..., channel]
+        at_events = [branch._kind.heights(point.solution)[..., channel] for point in points]
     # Where a doubled orbit has halved, each value is there twice.
     return _merged(branch, rows, [np.resize(row, rows.shape[1]) for row in at_events])
 
@@ -157,4 +156,4 @@ def _old_handles(ax: Axes) -> dict:
 
 
 def _words(kind: str) -> str:
-    return "Neimark-Sacker" if kind == "neimark_sacker" else kind.replace("_", " ")
+    return {"neimark_sacker": "Neimark-Sacker", "hopf": "Hopf"}.get(kind, kind.replace("_", " "))

@@ -1,24 +1,21 @@
 """The arguments that the calls of continuation share."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, PyTree
 
+from ...batching.compiling.closures import Closure
 from ...core.checks import as_argument, as_count, float_dtype, is_concrete
 from ...core.contexts import evaluates_at_once
-from ..orbits.orbit import Orbit
-from .discrete.cycles import Ranges
-from .discrete.family import Build, Family, Values, as_rows, call_build
-from .discrete.kernels import jacobian_entries
+from .families import Build, Ranges, Values
 from .paths.follow import StepLimits
 
 # A range must hold this many floats, or no step along it could be told from rounding.
 _FEWEST_FLOATS = 256
-# The very end of a range may be an open one, as 1 is for alpha.
-_NEAR_END = 1e-6
 
 
 class NoBranchError(ValueError):
@@ -60,18 +57,6 @@ def as_values(at: Mapping[str, ArrayLike | list] | None) -> dict[str, np.ndarray
     return values
 
 
-def as_cycle(
-    family: Family, name: str, orbit: Orbit
-) -> Float[Array | np.ndarray, "*batch period n"]:
-    cycle, steps = as_rows(orbit.states, np.ndim(orbit.success) + 1), family.types[1].shape[0]
-    if orbit.period % steps or cycle.shape[-1] != family.size:
-        raise ValueError(
-            f"{name} has {orbit.period} steps of {cycle.shape[-1]} states, but build gives "
-            f"{steps} inputs and {family.size} states"
-        )
-    return cycle
-
-
 def as_limits(max_step: float, max_steps: int) -> StepLimits:
     if not 0 < max_step <= 1:
         raise ValueError(f"max_step is {max_step}, but a share of the range in (0, 1] was expected")
@@ -93,24 +78,36 @@ def require_within(name: str, values: ArrayLike, ends: tuple[float, float]) -> N
         raise ValueError(f"{name} starts at {outside[0]:g}, outside its range {low:g} to {high:g}")
 
 
-def trace_family(build: Build, varied: Values, fixed: Values) -> Family:
-    """Trace `build`, or say why that cannot be done. `varied` holds some value of each."""
+def require_signature(build: Build, names: Iterable[str]) -> None:
     if not callable(build):
         raise TypeError(f"build is a {type(build).__name__}, but a function was expected")
-    signature = inspect.signature(build)
+    signature, given = inspect.signature(build), dict.fromkeys(names)
     try:
-        signature.bind_partial(**varied, **fixed)
-        signature.bind(**varied, **fixed)
+        signature.bind_partial(**given)
+        signature.bind(**given)
     except TypeError as error:
-        names = ", ".join(signature.parameters)
         raise ValueError(
-            f"build({names}) does not fit the parameters in the ranges and in `at`: {error}"
+            f"build({', '.join(signature.parameters)}) does not fit the parameters in the ranges "
+            f"and in `at`: {error}"
         ) from None
+
+
+def trace_build(read: Callable[[Values], PyTree], varied: Values, fixed: Values) -> Closure:
+    """Trace `read`, which calls `build` on a dict of values, as it behaves right now.
+
+    The closure takes a vector of the varied parameters, and a dict with one of each fixed one.
+    `varied` holds some value of each.
+    """
+
+    def member(p: Array, fixed: dict[str, Array]) -> PyTree:
+        return read(fixed | dict(zip(varied, p, strict=True)))
+
+    types = {name: jax.ShapeDtypeStruct((), jnp.result_type(v)) for name, v in fixed.items()}
     try:
-        return Family.trace(build, tuple(varied), fixed)
+        return Closure.trace(member, jax.ShapeDtypeStruct((len(varied),), float_dtype()), types)
     except (TypeError, IndexError) as error:
         if is_concrete((varied, fixed)):  # any other fault shows with plain numbers too
-            call_build(build, {name: np.ravel(v)[0] for name, v in {**varied, **fixed}.items()})
+            read({name: np.ravel(value)[0] for name, value in {**varied, **fixed}.items()})
         raise ValueError(
             "build is called with traced numbers, so no shape and no Python branch in it may "
             "depend on a parameter. Use jax.numpy, and keep the shapes the same"
@@ -125,19 +122,5 @@ def default_value(build: Build, name: str) -> ArrayLike:
     return parameter.default
 
 
-def trace_for_ranges(
-    build: Build, ranges: Ranges, values: dict[str, np.ndarray]
-) -> tuple[Family, dict[str, np.ndarray]]:
-    """The family, and the values of its fixed parameters."""
-    fixed = {name: value for name, value in values.items() if name not in ranges}
-    family = trace_family(build, {name: low for name, (low, _) in ranges.items()}, fixed)
-    require_untraced(family)
-    jacobian_entries(family.types[1].shape[0], family.size)
-    # A network checks its values only if they are not traced. It would clip a traced alpha.
-    number, first = float_dtype().type, {name: np.ravel(x)[0] for name, x in fixed.items()}
-    for share in _NEAR_END, 1 - _NEAR_END:
-        near_end = {
-            name: number(low + share * (high - low)) for name, (low, high) in ranges.items()
-        }
-        build(**first, **near_end)
-    return family, fixed
+def low_ends(ranges: Ranges) -> dict[str, float]:
+    return {name: low for name, (low, _) in ranges.items()}

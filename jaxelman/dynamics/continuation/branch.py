@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, PyTree
 
 from ...core.contexts import standard_modes
 from ...core.fields import construct
 from ...core.results import Reason, Result
 from ...core.text import printable
-from ..orbits.orbit import Orbit
 from .bifurcation import Bifurcation, Site
-from .discrete.family import as_rows
 from .paths.kinds import End
 from .paths.paths import Paths
 from .paths.points import Points
@@ -87,46 +85,53 @@ class Branch:
 
     @functools.cached_property
     @standard_modes
-    def solutions(self) -> Orbit:
-        return self._kind.solutions(self._points)  # pyright: ignore[reportReturnType]
+    def solutions(self) -> PyTree:
+        return self._kind.solutions(self._points)
 
     @functools.cached_property
     def bifurcations(self) -> list[Bifurcation]:
+        def number(value: float | None) -> np.floating | None:
+            return None if value is None else self._kind.dtype.type(value)
+
         at, values = self._paths.at_events, self._paths.event_parameters
         width, points = self._kind.high[-1] - self._kind.low[-1], []
         for event, unstable, index, direction in self._paths.passages(self._member):
             row = event.row
             # Where a doubled orbit has halved, its exponents are those of two periods.
-            exponents = at.exponents[row] / 2 if event.is_last else at.exponents[row]
+            exponents = at.exponents[row] / (
+                1 + (event.is_last and event.kind == "period_doubling")
+            )
+            exponents, tangent = exponents[~np.isnan(exponents)], direction * at.tangent[row]
             point = construct(
                 Bifurcation,
                 kind=event.kind,
                 parameters={name: column[row] for name, column in values.items()},
                 solution=event.solution,
                 supercritical=event.supercritical,
-                angle=self._kind.dtype.type(event.angle),
+                angle=number(event.angle),
+                frequency=number(event.frequency),
+                eigenvector=event.eigenvector,
+                first_lyapunov_coefficient=number(event.first_lyapunov_coefficient),
                 unstable=unstable,
                 index=index,
                 result=_FOUND,
                 varied=self.varied,
-                _site=Site(
-                    direction * at.tangent[row], at.memory[row], exponents, width, event.rank
-                ),
+                _site=Site(tangent, at.memory[row], exponents, width, event.rank, event.is_last),
             )
             points.append(point)
         return points
 
     @standard_modes
-    def where(self, **value: float) -> Orbit:
+    def where(self, **value: float) -> PyTree:
         """All solutions at one value of a varied parameter, in order, and solved there.
 
         Args:
             **value: Such as `gain=2.45`.
 
         Returns:
-            A batch of orbits, which is empty if the branch does not reach that value.
+            A batch of solutions, which is empty if the branch does not reach that value.
         """
-        return self._kind.solutions(self._solve_at(value))  # pyright: ignore[reportReturnType]
+        return self._kind.solutions(self._solve_at(value))
 
     @standard_modes
     def parameters_where(self, **value: float) -> dict[str, np.ndarray]:
@@ -148,28 +153,35 @@ class Branch:
         """The branch as a dataset.
 
         Returns:
-            The parameters, `states`, `outputs` and `unstable` along the axis "point". Along
-            "bifurcation" lie the events' `kind`, `angle` and `index`, `supercritical` as 1, 0 or
-            NaN, and each varied parameter as `bifurcation_<name>`.
+            The parameters, the solutions' `states` and `unstable` along the axis "point". Along
+            "bifurcation" lie the events' `kind`, `angle`, `critical_frequency` and `index`,
+            `supercritical` as 1, 0 or NaN, and each varied parameter as `bifurcation_<name>`.
         """
         import xarray as xr
 
-        def events(values: list, dtype: type = float) -> tuple[str, np.ndarray]:
-            return "bifurcation", np.array(values, dtype)
+        def events(values: list, dtype: type = float) -> tuple[tuple[str], np.ndarray]:
+            return ("bifurcation",), np.array(values, dtype)
 
         points = self.bifurcations
         variables = {
-            "states": (("point", "step", "state"), as_rows(self.solutions.states, 2)),
-            "outputs": (("point", "step", "output"), as_rows(self.solutions.outputs, 2)),
-            "unstable": ("point", self.unstable),
+            name: (("point", *axes), values)
+            for name, (axes, values) in self._kind.variables(self.solutions).items()
+        }
+        variables |= {
+            "unstable": (("point",), self.unstable),
             "kind": events([point.kind for point in points], str),
             "index": events([point.index for point in points], int),
             "angle": events([point.angle for point in points]),
+            "critical_frequency": events([point.frequency for point in points]),
             "supercritical": events([point.supercritical for point in points]),
         }
         for name in self.varied:
             variables[f"bifurcation_{name}"] = events([point.parameters[name] for point in points])
-        taken = {*variables, "point", "step", "state", "output", "bifurcation"}
+        taken = {
+            *variables,
+            "bifurcation",
+            *(axis for axes, _ in variables.values() for axis in axes),
+        }
         coords = {
             f"parameter_{name}" if name in taken else name: ("point", values)
             for name, values in self.parameters.items()
@@ -184,7 +196,7 @@ class Branch:
             return f"Branch(no points, {self.result})"
         columns = {printable(name): self.parameters[name] for name in self.varied}
         spans = ", ".join(f"{name} {x.min():.6g} to {x.max():.6g}" for name, x in columns.items())
-        what = "orbits" if self.kind == "orbit" else f"{self.kind} points"
+        what = self._kind.plural if len(self.varied) == 1 else f"{self.kind} points"
         head = f"Branch({len(self)} {what}, {spans}{', closed' * self.closed}, {self.result})"
         lines = [*map(repr, self.bifurcations[:_EVENTS_SHOWN])]
         if (more := len(self.bifurcations) - _EVENTS_SHOWN) > 0:

@@ -3,32 +3,27 @@
 import math
 from collections.abc import Callable, Mapping
 
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from ...batching.hardware.threads import free_cores, in_threads
+from ...batching.hardware.threads import in_threads
 from ...core.contexts import standard_modes
 from ...core.progress import progress as progress_bar
 from ...core.results import warn_of_failures
-from ..orbits.orbit import Orbit
 from .arguments import (
     NoBranchError,
-    as_cycle,
     as_limits,
     as_ranges,
     as_values,
     require_untraced,
     require_within,
-    trace_for_ranges,
 )
 from .bifurcation import Bifurcation
 from .branch import Branch, Branches
+from .choice import choose_family
 from .departures import depart_from
-from .discrete.critical import CycleProblem
-from .discrete.cycles import Ranges
-from .discrete.family import Build, Family
-from .discrete.orbits import OrbitBranches
-from .discrete.starts import starting_cycles
+from .families import BranchStarts, Build, Hint, Ranges
 from .paths.explore import Departure
 from .paths.follow import StepLimits
 from .paths.kinds import AbstractKind
@@ -37,8 +32,6 @@ from .paths.points import Points
 
 MAX_STEP, MAX_STEPS = 1 / 16, 10_000
 MAX_BRANCHES = 10**6
-# The legs of a chunk advance together. More entries than this would leave the cache.
-_CHUNK_ENTRIES = 2**16
 
 
 @standard_modes
@@ -48,7 +41,7 @@ def continuation(
     at: Mapping[str, ArrayLike | list] | None = None,
     *,
     start: Bifurcation | PyTree | None = None,
-    guess: Orbit | PyTree | None = None,
+    guess: PyTree | None = None,
     max_step: float = MAX_STEP,
     max_steps: int = MAX_STEPS,
     progress: bool | None = None,
@@ -98,10 +91,11 @@ def continuation(
             result = Branch(_follow(kind, departure, limits, advance), 0)
     elif len(checked) == 2:
         raise ValueError("two ranges give a curve of bifurcations, so start must be a Bifurcation")
+    elif isinstance(guess, Bifurcation):
+        raise TypeError("guess is a Bifurcation; pass it as start, or pass its solution")
     else:
-        hints = {"start": start, "guess": guess}
-        hints = {name: hint for name, hint in hints.items() if hint is not None}
-        result = _from_orbits(build, checked, values, hints, limits, progress)
+        hint = ("start", start) if guess is None else ("guess", guess)
+        result = _from_solutions(build, checked, values, hint, limits, progress)
     warn_of_failures("continuation", result.result)
     return result
 
@@ -115,11 +109,11 @@ def _follow(
     return Paths(kind, start, limits, report)
 
 
-def _from_orbits(
+def _from_solutions(
     build: Build,
     ranges: Ranges,
     values: dict[str, np.ndarray],
-    hints: dict[str, PyTree],
+    named_hint: tuple[str, PyTree],
     limits: StepLimits,
     progress: bool | None,
 ) -> Branch | Branches:
@@ -127,49 +121,39 @@ def _from_orbits(
     first = values.get(name, np.asarray(ends[0]))
     require_within(name, first, ends)
     shape = _batch_shape({key: value.shape for key, value in values.items()})
-    family, fixed = trace_for_ranges(build, ranges, values)
-    hints = dict(_as_hint(family, *hint) for hint in hints.items())
-    ranks = {key: 1 + (key == "cycle") for key in hints}
-    shape = _batch_shape({"at": shape} | {key: hints[key].shape[: -ranks[key]] for key in hints})
+    fixed = {key: value for key, value in values.items() if key != name}
+    family = choose_family(build, ranges, fixed, named_hint[1])
 
-    def each(array: np.ndarray, rank: int = 0) -> np.ndarray:
-        core = array.shape[array.ndim - rank :]
-        return np.broadcast_to(array, shape + core).reshape(-1, *core)
+    def each(array: np.ndarray, batch_axes: int) -> np.ndarray:
+        core = array.shape[batch_axes:]
+        return np.broadcast_to(array, shape + core).reshape(math.prod(shape), *core)
 
-    p = each(first.astype(family.types[1].dtype))[:, None]
-    fixed = {key: each(value) for key, value in fixed.items()}
-    hints = {key: each(hint, ranks[key]) for key, hint in hints.items()}
+    hint = None
+    if named_hint[1] is not None:
+        key, value, own = family.as_hint(*named_hint)
+        shape = _batch_shape({"at": shape, named_hint[0]: own})
+        hint = Hint(key, jax.tree.map(lambda x: each(x, len(own)), value), (math.prod(shape),))
+    p = each(first, first.ndim).astype(float)[:, None]
+    fixed = {key: each(value, value.ndim) for key, value in fixed.items()}
     branches = np.empty(len(p), object)
 
-    def follow_chunk(chunk: tuple[OrbitBranches, np.ndarray, np.ndarray]) -> int:
-        kind, members, cycles = chunk
-        z = np.concatenate([cycles.reshape(len(members), -1), p[members]], 1)
-        paths = _follow(kind, Departure.both_ways(kind.solve(members, z)), limits, advance)
-        for member in members.tolist():
+    def follow_chunk(chunk: BranchStarts) -> int:
+        paths = _follow(chunk.kind, Departure.both_ways(chunk.solve()), limits, advance)
+        for member in chunk.members.tolist():
             branches[member] = Branch(paths, member)
-        return len(members)
+        return len(chunk.members)
 
     with progress_bar("continuation", len(p) if shape else None, progress) as advance:
-        if "cycle" in hints:
-            groups = [(np.arange(len(p)), hints["cycle"])]
-        else:
-            groups = starting_cycles(family, p, fixed, hints)
-        for members, cycles in groups:
-            kind = OrbitBranches(
-                family, CycleProblem(cycles.shape[1], 1), ranges, fixed, len(members)
-            )
-            together = kind.in_threads and len(members) > 1
-            cores = free_cores() if together else 1
-            count = min(math.ceil(cycles.size / _CHUNK_ENTRIES / cores) * cores, len(members))
-            chunks = [(kind, members[c::count], cycles[c::count]) for c in range(count)]
+        for chunks in family.starts(p, fixed, hint):
+            together = len(chunks) > 1 and chunks[0].kind.in_threads
             for done in in_threads(follow_chunk, chunks, together):
                 advance(done)
     if shape:
         return Branches(branches.reshape(shape))
     if not len(branches[0]):
         raise NoBranchError(
-            f"no isolated orbit was found at {name} = {first:g}, so the branch has no start; try "
-            "another first value in `at`, or a guess"
+            f"no isolated {family.noun} was found at {name} = {first:g}, so the branch has no "
+            "start; try another first value in `at`, or a guess"
         )
     return branches[0]
 
@@ -185,13 +169,3 @@ def _batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
             f"the batch has shape {shape}, but 1 to {MAX_BRANCHES:,} branches were expected"
         )
     return shape
-
-
-def _as_hint(family: Family, name: str, hint: PyTree) -> tuple[str, np.ndarray]:
-    """A flat `start` or `guess`, or the `cycle` of an orbit."""
-    if isinstance(hint, Bifurcation):
-        raise TypeError("guess is a Bifurcation; pass it as start, or pass its solution")
-    if isinstance(hint, Orbit):
-        return "cycle", np.asarray(as_cycle(family, name, hint))
-    network, inputs = family.types
-    return name, np.asarray(network.as_state(name, hint, inputs.dtype))

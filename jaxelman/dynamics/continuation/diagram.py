@@ -13,15 +13,17 @@ from ...core.checks import as_count
 from ...core.contexts import standard_modes
 from ...core.progress import progress as progress_bar
 from ...core.results import warn
-from ..orbits.orbit import Orbit
 from .arguments import NoBranchError, as_ranges
 from .bifurcation import Bifurcation
 from .branch import Branch
 from .continuation import MAX_STEP, MAX_STEPS, continuation
-from .discrete.family import Build
+from .departures import BIRTHS
+from .families import Build
 
 # Exponents that agree this well are the same. Those far from zero are rounded more, and left out.
 _SAME_EXPONENT, _LARGEST_EXPONENT = 0.02, 4
+# Periods and frequencies that agree to this share are the same.
+_SAME_PERIOD = 1e-3
 
 
 @standard_modes
@@ -32,7 +34,7 @@ def bifurcation_diagram(
     *,
     depth: int = 3,
     start: Bifurcation | PyTree | None = None,
-    guess: Orbit | PyTree | None = None,
+    guess: PyTree | None = None,
     max_step: float = MAX_STEP,
     max_steps: int = MAX_STEPS,
     progress: bool | None = None,
@@ -81,14 +83,14 @@ def bifurcation_diagram(
             parents, newest = newest, []
             for parent in parents:
                 for point in parent.bifurcations:
-                    if point.kind not in ("period_doubling", "branch_point"):
+                    if point.kind not in BIRTHS:
                         continue
                     others = (x for b in branches if b is not parent for x in b.bifurcations)
                     if any(_are_alike(point, other) for other in (*used, *others)):
                         continue
                     used.append(point)
                     advance(1, f"{len(branches)} branches")
-                    born = _other_branch(build, ranges, parent, point, options)
+                    born = _other_branch(build, ranges, point, options)
                     if born is not None and not any(_repeats(born, old) for old in branches):
                         branches.append(born)
                         newest.append(born)
@@ -96,10 +98,10 @@ def bifurcation_diagram(
 
 
 def _other_branch(
-    build: Build, ranges: Mapping, parent: Branch, point: Bifurcation, options: dict
+    build: Build, ranges: Mapping, point: Bifurcation, options: dict
 ) -> Branch | None:
     try:
-        if point.solution.period < parent.solutions.period:  # the parent is the one born here
+        if point._site.is_last:  # its own branch is the one born here
             return continuation(build, ranges, point.parameters, guess=point.solution, **options)  # pyright: ignore[reportReturnType]
         return continuation(build, ranges, start=point, **options)  # pyright: ignore[reportReturnType]
     except NoBranchError as error:
@@ -108,17 +110,25 @@ def _other_branch(
 
 
 def _are_alike(a: Bifurcation, b: Bifurcation) -> bool:
-    if (a.kind, a.solution.period, a._site.rank) != (b.kind, b.solution.period, b._site.rank):
+    if (a.kind, a._site.rank) != (b.kind, b._site.rank):
         return False
     first, second = (np.asarray(point.parameters[a.varied[0]]) for point in (a, b))
     apart = abs(first - second) / (a._site.width + abs(first))
-    is_near = bool(apart < np.finfo(first.dtype).eps ** 0.5)
-    return is_near and _agree(a._site.exponents, b._site.exponents)
+    if not apart < np.finfo(first.dtype).eps ** 0.5:
+        return False
+    if a.kind == "hopf":  # one may end a branch of cycles, whose exponents are not comparable
+        return np.allclose(a.frequency, b.frequency, _SAME_PERIOD, 0)
+    same_period = np.allclose(_period(a.solution), _period(b.solution), _SAME_PERIOD, 0)
+    return same_period and _agree(a._site.exponents, b._site.exponents)
+
+
+def _period(solutions: PyTree) -> ArrayLike:
+    return getattr(solutions, "period", 0)  # equilibria have none
 
 
 def _repeats(a: Branch, b: Branch) -> bool:
     """Whether two branches have the same events and ends, in either order."""
-    if (a.solutions.period, a.closed) != (b.solutions.period, b.closed):
+    if (a.kind, a.closed) != (b.kind, b.closed):
         return False
     events = a.bifurcations, b.bifurcations
     if len(events[0]) != len(events[1]):
@@ -128,13 +138,17 @@ def _repeats(a: Branch, b: Branch) -> bool:
     if a.closed:
         return bool(events[0])
     (name,) = a.varied
+    periods = [np.broadcast_to(_period(x.solutions), len(x))[[0, -1]] for x in (a, b)]
     return any(
         np.allclose(a.parameters[name][[0, -1]], b.parameters[name][order])
+        and np.allclose(periods[0], periods[1][order], _SAME_PERIOD, 0)
         and _agree(a._points.exponents[[0, -1]], b._points.exponents[order])
         for order in ([0, -1], [-1, 0])
     )
 
 
 def _agree(a: ArrayLike, b: ArrayLike) -> bool:
-    levels = (np.clip(np.real(x), -_LARGEST_EXPONENT, _LARGEST_EXPONENT) for x in (a, b))
-    return np.allclose(*levels, rtol=0, atol=_SAME_EXPONENT)
+    """Whether the exponents agree, as far as both are known."""
+    first, second = (np.clip(np.real(x), -_LARGEST_EXPONENT, _LARGEST_EXPONENT) for x in (a, b))
+    count = min(first.shape[-1], second.shape[-1])
+    return not np.any(abs(first[..., :count] - second[..., :count]) > _SAME_EXPONENT)

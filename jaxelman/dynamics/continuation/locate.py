@@ -7,13 +7,11 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from ...core.contexts import standard_modes
-from ...core.fields import construct, replace
-from ...core.results import Reason, Result, fill_failures, warn_of_failures
-from .arguments import as_cycle, trace_family
+from ...core.results import warn_of_failures
+from .arguments import require_signature
 from .bifurcation import Bifurcation
-from .discrete.critical import KINDS, CycleProblem
-from .discrete.family import Build
-from .discrete.implicit import Guess, locate
+from .choice import family_of
+from .families import Build
 
 
 @standard_modes
@@ -57,48 +55,18 @@ def locate_bifurcation(
     """
     if not isinstance(point, Bifurcation):
         raise TypeError(f"point is a {type(point).__name__}, but a Bifurcation was expected")
-    if point.kind not in KINDS:
-        raise ValueError(f"point is a {point.kind}, but one of {', '.join(KINDS)} was expected")
+    family = family_of(point)
+    if point.kind not in family.curves:
+        expected = ", ".join(family.curves)
+        raise ValueError(f"point is a {point.kind}, but one of {expected} was expected")
     fixed = {name: jnp.asarray(value) for name, value in {**point.parameters, **(at or {})}.items()}
     for name, value in fixed.items():
         if value.ndim:
             raise ValueError(
                 f"{name} has shape {value.shape}, but one number was expected; use vmap"
             )
-    (varied,) = point.varied
-    value = fixed.pop(varied)
-    family = trace_family(build, {varied: value}, fixed)
-    site, dtype = point._site, family.types[1].dtype
-    cycle, value, angle, extremes, width = (
-        jnp.asarray(array, dtype)
-        for array in (
-            as_cycle(family, "point", point.solution),
-            value,
-            point.angle,
-            site.memory,
-            site.width,
-        )
-    )
-    equations = CycleProblem(point.solution.period, 1, point.kind)
-    guess = Guess(cycle, value, angle, jnp.asarray(site.rank), extremes, width)
-    found = locate(equations, point.supercritical is not None, family, fixed, guess)
-    code = jnp.where(found.success, Reason.success, Reason.bifurcation_lost).astype(jnp.int8)
-    result = construct(Result, code=code)
-    warn_of_failures("locate_bifurcation", result)
-    value, angle, states, outputs = fill_failures(found[:4], found.success, fill)
-    solution = replace(
-        point.solution,
-        states=states,
-        outputs=outputs,
-        residual=found.residual,
-        success=found.success,
-        result=result,
-    )
-    return replace(
-        point,
-        parameters={varied: value} | fixed,
-        solution=solution,
-        supercritical=found.supercritical,
-        angle=angle,
-        result=result,
-    )
+    require_signature(build, fixed)
+    value = fixed.pop(point.varied[0])
+    found = family.locate(build, point, value, fixed, fill)
+    warn_of_failures("locate_bifurcation", found.result)
+    return found

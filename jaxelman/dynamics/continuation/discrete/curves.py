@@ -3,11 +3,12 @@
 import numpy as np
 from jaxtyping import Complex, Float
 
+from ..families import Ranges
 from ..paths.kinds import Crossings, Event
 from ..paths.points import Points, Vectors
 from . import kernels
 from .critical import CycleProblem
-from .cycles import AbstractCycles, Pencils, Ranges
+from .cycles import AbstractCycles, Pencils
 from .family import Family
 
 
@@ -58,4 +59,4 @@ class BifurcationCurves(AbstractCycles):
 
     def events(self, crossings: Crossings) -> list[Event]:
         orbits = self.solutions(crossings.at)
-        return [Event(row, "cusp", orbits[row], 0.0) for row in range(crossings.at.rows)]
+        return [Event(row, "cusp", orbits[row], 0.0, 0.0) for row in range(crossings.at.rows)]

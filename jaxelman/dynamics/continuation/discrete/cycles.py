@@ -1,7 +1,7 @@
 """What branches of orbits and curves of their bifurcations share: each point is a cycle."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import scipy.linalg
@@ -14,14 +14,14 @@ from ....batching.hardware.threads import free_cores, in_threads
 from ....core.fields import construct
 from ....core.results import Result
 from ...orbits.orbit import Orbit
+from ..families import Ranges
 from ..paths.kinds import AbstractKind
 from ..paths.points import Flags, Numbers, Points, Vectors, length, take
 from . import kernels
 from .bordered import most_growth
 from .critical import CycleProblem
-from .family import Family
+from .family import Family, as_rows
 
-Ranges = Mapping[str, tuple[float, float]]
 Pencils = Float[np.ndarray, "count n _"]
 
 # The least logarithm of a multiplier. Smaller ones underflow in float32.
@@ -36,6 +36,9 @@ _LEAST_THREADED = 200
 
 class AbstractCycles(AbstractKind):
     """Cycles of a family of discrete networks. Its memory is the extremes of each entry."""
+
+    plural, height_label = "orbits", "output {}, once a period"
+    input_period: int
 
     def __init__(
         self,
@@ -174,6 +177,16 @@ class AbstractCycles(AbstractKind):
             period=self.period,
         )
         return orbits if points.rows else orbits[:0]
+
+    def variables(self, solutions: Orbit) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
+        return {
+            "states": (("step", "state"), np.asarray(as_rows(solutions.states, 2))),
+            "outputs": (("step", "output"), np.asarray(as_rows(solutions.outputs, 2))),
+        }
+
+    def heights(self, solutions: Orbit) -> Float[np.ndarray, "*batch lines outputs"]:
+        outputs = as_rows(solutions.outputs, np.ndim(solutions.success) + 1)
+        return np.asarray(outputs)[..., :: self.input_period, :]
 
     def nearest_copy(self, goal: Vectors, here: Points) -> Vectors:
         """An orbit of several input periods is the same when shifted by whole ones."""

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from ....batching.batches import Batch
 from ....batching.compiling.closures import Closure
@@ -20,10 +19,10 @@ from ....models.delayed import AbstractDelayedNetwork
 from ....models.traced import trace_network
 from ...arguments import as_network, state_size
 from ...system import PeriodicSystem, State, flat_step
+from ..arguments import trace_build
+from ..families import Build, Values
 from .corrector import Parameters, Step
 
-Build = Callable[..., tuple]
-Values = Mapping[str, ArrayLike]
 _CHECKS_KEPT = 64
 
 
@@ -59,15 +58,9 @@ class Family(eqx.Module):
     fixed: tuple[str, ...] = eqx.field(static=True)  # sorted, as the closure takes them
 
     @classmethod
-    def trace(cls, build: Build, varied: tuple[str, ...], fixed: Values) -> Self:
-        """Trace `build` as it behaves right now, for one of each of the `fixed` values."""
-
-        def member(p: Array, fixed: dict[str, Array]) -> Batch:
-            return call_build(build, fixed | dict(zip(varied, p, strict=True)))
-
-        types = {name: jax.ShapeDtypeStruct((), jnp.result_type(v)) for name, v in fixed.items()}
-        p = jax.ShapeDtypeStruct((len(varied),), float_dtype())
-        return cls(Closure.trace(member, p, types), tuple(sorted(fixed)))
+    def trace(cls, build: Build, varied: Values, fixed: Values) -> Self:
+        closure = trace_build(functools.partial(call_build, build), varied, fixed)
+        return cls(closure, tuple(sorted(fixed)))
 
     @property
     def types(self) -> tuple[AbstractNetwork, jax.ShapeDtypeStruct]:

@@ -14,10 +14,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from ....batching.compiling.programs import bounded_jit
 from ....core.contexts import standard_modes
 from ...orbits.implicit import shielded
+from ..families import Values
 from .bordered import Steps, condense, solve_bordered
 from .corrector import Flat, Scales, Step, correct, defects, linearise, split
 from .critical import CycleProblem
-from .family import Family, Values
+from .family import Family
 from .normal_forms import normal_form
 
 

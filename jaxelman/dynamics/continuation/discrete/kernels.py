@@ -18,9 +18,10 @@ from ....batching.compiling.programs import program
 from ....batching.hardware.target import on_cpu
 from ....batching.hardware.threads import stop_if_cancelled
 from ....batching.tiles import lane_count
+from ..families import Values
 from .corrector import Scales, correct, jacobians, split
 from .critical import CycleProblem
-from .family import Family, Values
+from .family import Family
 from .normal_forms import NormalForm, normal_form
 
 Extremes = Float[Array, "2 n lanes"]  # the least and the greatest value of each entry so far

@@ -8,16 +8,15 @@ from ....core.fields import replace
 from ...orbits.orbit import Orbit
 from ..paths.explore import Departure
 from ..paths.kinds import Crossings, Event
-from ..paths.points import Flags, PathLinks, Points, Vectors, length
-from ..paths.switching import depart
+from ..paths.naming import name_events
+from ..paths.points import Flags, PathLinks, Points, Vectors
+from ..paths.switching import depart, depart_across
 from . import kernels
 from .cycles import AbstractCycles, Pencils
 
 # In epsilons. A zero state has no size, so the first step from it is below any likely unit.
 _LEAST_AMPLITUDE = 0.01
 _VERDICTS = {1: True, -1: False, 0: None}
-# A unit tangent that has more than this part along the critical mode is that of a side branch.
-_ALONG_MODE = 0.999
 
 
 class OrbitBranches(AbstractCycles):
@@ -48,7 +47,7 @@ class OrbitBranches(AbstractCycles):
         return chain.rates
 
     def events(self, crossings: Crossings) -> list[Event]:
-        at, by_row = crossings.at, _name(crossings, self._find_kinks(crossings))
+        at, by_row = crossings.at, name_events(crossings, self._find_kinks(crossings))
         named = [(row, *event) for row, events in enumerate(by_row) for event in events]
         if not named:
             return []
@@ -64,10 +63,16 @@ class OrbitBranches(AbstractCycles):
         events, halves = [], self._has_halved(at)
         for (row, kind, angle, rank), verdict in zip(named, verdicts.tolist(), strict=True):
             orbit = structure.unflatten([leaf[row] for leaf in leaves])
-            event = Event(row, kind, orbit, angle, _VERDICTS[int(verdict)], rank)
+            event = Event(
+                row, kind, orbit, angle, angle / self.period, _VERDICTS[int(verdict)], rank
+            )
             if kind == "branch_point" and halves[row]:
                 event = event._replace(
-                    kind="period_doubling", solution=_first_half(orbit), angle=np.pi, is_last=True
+                    kind="period_doubling",
+                    solution=_first_half(orbit),
+                    angle=np.pi,
+                    frequency=2 * np.pi / self.period,
+                    is_last=True,
                 )
             events.append(event)
         return events
@@ -114,51 +119,9 @@ class OrbitBranches(AbstractCycles):
         # The least step is well above the rounding of the state, or of zero.
         size = abs(near.z * way).max() / np.square(way).max()
         least = max(self.rounding**0.5 * size, self.rounding * _LEAST_AMPLITUDE)
-        if tangent is not None:
-            unit = tangent / length(tangent * birth.scale, self.weights)
-            across = unit * np.square(birth.scale) * self.weights
-            if abs((across * way).sum()) > _ALONG_MODE * length(way * birth.scale, self.weights):
-                way, least = parameter, self.rounding**0.5
-            way = way - (across * way).sum() * unit
-        return depart(self, birth, least * way[0], both_ways=tangent is not None)
-
-
-def _name(crossings: Crossings, is_kink: Flags) -> list[list[tuple[str, float, int]]]:
-    """The kind, angle and rank of the events in each link: one for each multiplier or pair."""
-    before, at, after, smooth = crossings
-    counts = np.stack([before.unstable, after.unstable], 1)
-    # If the link did not resolve the crossing, the multipliers are known only outside the circle.
-    outside = np.where(counts[:, :1] > counts[:, 1:], before.exponents, after.exponents)
-    angles = np.where(smooth[:, None], at.exponents, outside)
-    angles = np.imag(angles).tolist()
-    flips, reals = (before.signs != after.signs).tolist(), np.sqrt(at.grain).tolist()
-    named, vertices = [], []
-    for row, (low, high) in enumerate(np.sort(counts).tolist()):
-        if is_kink[row]:
-            named.append([("kink", np.nan, 0)])
-            continue
-        (branches, at_one, at_minus_one), real = flips[row], reals[row]
-        crossing = angles[row][low:high]
-        ones = sum(angle < real for angle in crossing)
-        minus_ones = sum(angle > np.pi - real for angle in crossing)
-        # The determinants also show crossings that cancel in the count.
-        ones, minus_ones = ones + (ones + at_one) % 2, minus_ones + (minus_ones + at_minus_one) % 2
-        if branches and not ones:
-            vertices.append(row)
-        folds = int(ones > 0 and at_one != branches)
-        pairs = sorted(angle for angle in crossing if real <= angle <= np.pi - real)[::2]
-        named.append(
-            [("fold", 0.0, 0)] * folds
-            + [("branch_point", 0.0, rank) for rank in range(folds, max(ones, branches))]
-            + [("period_doubling", np.pi, rank) for rank in range(minus_ones)]
-            + [("neimark_sacker", angle, 0) for angle in pairs]
-        )
-    for row in vertices:
-        # There the multiplier only touches 1, so rounding can make it seem to cross twice.
-        is_near = abs(at.place - at.place[row]) < 6 * np.cbrt(at.grain)
-        for other in np.flatnonzero(is_near & (at.leg == at.leg[row])):
-            named[other] = [event for event in named[other] if event[0] != "fold"]
-    return named
+        if tangent is None:
+            return depart(self, birth, least * way[0], both_ways=False)
+        return depart_across(self, birth, least * way[0], tangent)
 
 
 def _first_half(orbit: Orbit) -> Orbit:

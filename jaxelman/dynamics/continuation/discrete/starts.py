@@ -14,7 +14,8 @@ from ....core.results import NumericalWarning
 from ....models.base import AbstractNetwork
 from ...attractors.regimes import follow
 from ...orbits.periodic import periodic_orbit
-from .family import Family, Values, as_rows
+from ..families import Values
+from .family import Family, as_rows
 
 Group = tuple[Int[np.ndarray, " count"], Float[np.ndarray, "count period n"]]
 

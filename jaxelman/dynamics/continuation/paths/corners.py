@@ -41,7 +41,7 @@ def turn_corners(kind: AbstractKind, here: Points, step: Numbers) -> tuple[Point
             # It must not be the old piece again, in either direction.
             solved &= peak((new.tangent - direction) * probe.scale) < corner / 2
             solved &= is_corner & ~turned & kind.holds(new)
-            result.put(solved, new._replace(place=here.place + stride).take(solved))
+            result = result.put(solved, new._replace(place=here.place + stride).take(solved))
             turned |= solved
         if turned.all():
             break

@@ -95,6 +95,7 @@ def doubtful_links(
     near = _Profile._make(table[picked] for table in every)
     # A slow mode can lie between zero and a level that is about to cross, so watch others too.
     is_watched = np.minimum(abs(every.before), abs(every.after)) < _WATCHED
+    is_watched &= np.isfinite(every.sag)  # the neighbours may not hold as many levels
     is_watched[picked] = True
     # A parabola through both ends touches zero if its sag reaches this.
     room = np.square(np.sqrt(abs(every.before)) + np.sqrt(abs(every.after))) / 4

@@ -104,7 +104,7 @@ def _cut(
         # The points may only have been too near a singular one.
         some, shares = rows[again], np.tile([_THIRD, 2 * _THIRD], (len(again), 1))
         even, kept[again] = _sample(kind, a.take(some), b.take(some), links.take(some), shares)
-        chain.put((4 * again[:, None] + np.arange(4)).ravel(), even)
+        chain = chain.put((4 * again[:, None] + np.arange(4)).ravel(), even)
         is_even[again] = True
 
     # Signs that change back and forth in such a link are rounding, so it stays whole.

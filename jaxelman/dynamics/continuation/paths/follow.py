@@ -116,11 +116,11 @@ def _advance(
     following = np.where(moved, stride * np.where(smooth, growth, 1), _SHRINK * tried.step[:count])
     bend = (2 * link.first + 4 * link.last - 6 * link.chord) / np.square(stride)[:, None]
     if not moved.all():
-        new.put(~moved, here.take(~moved))
+        new = new.put(~moved, here.take(~moved))
         if len(stuck := np.flatnonzero(~moved & (step < here.fine))):
             beyond, turned = turn_corners(kind, here.take(stuck), step[stuck])
             keep(beyond.take(turned))
-            new.put(stuck[turned], beyond.take(turned))
+            new = new.put(stuck[turned], beyond.take(turned))
             taken[stuck], following[stuck] = turned, _SHORT
             end[stuck[~turned]] = End.stalled
     bend[~smooth] = 0
@@ -167,7 +167,7 @@ def _attempt(
     if goal is not None:
         end[peak((new.z - goal) * new.scale) < new.coarse] = End.closed
     if ahead > 1:
-        here.put(slice(count, None), new.take(slice(-count)))
+        here = here.put(slice(count, None), new.take(slice(-count)))
     links = PathLinks.between(here, new, kind.weights)
     turn = np.arccos(np.minimum(links.cosine, 1))
     strain = np.maximum(turn / _TURN, np.sqrt(links.misfit / _MISFIT))
@@ -228,7 +228,7 @@ def _ends_at_bounds(kind: AbstractKind, points: Points) -> Int[np.ndarray, " cou
     values, heading = (array[:, -len(kind.low) :] for array in (points.z, points.tangent))
     leaves = ((values <= kind.low) & (heading < 0)) | ((values >= kind.high) & (heading > 0))
     at_range = leaves[:, -len(kind.names) :].any(1)
-    return np.where(at_range, End.range, np.where(leaves.any(1), End.resonance, _GOING))
+    return np.where(at_range, End.range, np.where(leaves.any(1), kind.inner_end, _GOING))
 
 
 def _without_noise(kind: AbstractKind, points: Points, diverged: Indices) -> Points:

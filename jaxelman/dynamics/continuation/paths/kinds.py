@@ -5,9 +5,8 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Complex, Float, PyTree
 
 from .points import Flags, Numbers, Points, Vectors
 
@@ -57,19 +56,25 @@ class Event(NamedTuple):
         row: Which of them.
         kind: Its name.
         solution: The solution there.
-        angle: Of the critical multiplier.
+        angle: Of the critical multiplier, if the solution has multipliers.
+        frequency: Of the critical mode, for each step or unit of time.
         supercritical: None where that has no meaning.
         rank: Which it is, of several events of one kind at one point.
         is_last: Beyond it the leg only repeats itself.
+        eigenvector: The critical mode of an equilibrium.
+        first_lyapunov_coefficient: Of a Hopf point.
     """
 
     row: int
     kind: str
-    solution: eqx.Module
-    angle: float
+    solution: PyTree
+    angle: float | None
+    frequency: float
     supercritical: bool | None = None
     rank: int = 0
     is_last: bool = False
+    eigenvector: Complex[np.ndarray, " n"] | None = None
+    first_lyapunov_coefficient: float | None = None
 
 
 class AbstractKind(abc.ABC):
@@ -77,25 +82,33 @@ class AbstractKind(abc.ABC):
 
     Attributes:
         name: What a branch consists of.
+        plural: What a printout calls its solutions.
+        height_label: Of the axis on which `heights` are drawn, with {} for the output's number.
         fixed: The values of the other parameters, for each member.
         names: The varied parameters, which are the last entries of a solution.
-        low: The least values of the last entries. Any before the parameters are angles, whose
-            ends are resonances.
+        low: The least values of the last entries. Any before the parameters are angles or
+            frequencies.
         high: Their greatest values.
+        inner_end: How a leg ends at the bound of such an entry.
         weights: Of the squares of the entries, in a length.
-        input_period: Of the forcing.
+        input_period: The steps of the input of discrete orbits.
         lanes: How many points `correct` solves in about the time of one.
+        in_threads: Whether it is safe, and pays, to follow several chunks of a batch at once.
         dtype: That of the equations.
     """
 
     name: str
+    plural: str
+    height_label: str
     fixed: dict[str, np.ndarray]
     names: tuple[str, ...]
     low: Float[np.ndarray, " bounded"]
     high: Float[np.ndarray, " bounded"]
+    inner_end: End = End.resonance
     weights: Float[np.ndarray, " size"]
-    input_period: int
-    lanes: int
+    input_period: int | None = None
+    lanes: int = 1
+    in_threads: bool = False
     dtype: np.dtype
 
     @property
@@ -133,8 +146,16 @@ class AbstractKind(abc.ABC):
         """Name what happens in each link."""
 
     @abc.abstractmethod
-    def solutions(self, points: Points) -> eqx.Module:
+    def solutions(self, points: Points) -> PyTree:
         """The points as users get them: a batch with one axis."""
+
+    @abc.abstractmethod
+    def variables(self, solutions: PyTree) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
+        """What a dataset holds of a batch of solutions, with names for all but the first axis."""
+
+    @abc.abstractmethod
+    def heights(self, solutions: PyTree) -> Float[np.ndarray, "*batch lines outputs"]:
+        """What a bifurcation diagram shows of a batch of solutions, or of an event's."""
 
     def nearest_copy(self, goal: Vectors, here: Points) -> Vectors:
         """Of the vectors that stand for the same solution as `goal`, the one nearest to `here`."""

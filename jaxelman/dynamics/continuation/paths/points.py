@@ -37,6 +37,7 @@ class Points(NamedTuple):
         grain: How far rounding moves the solution where it is well conditioned, in those units.
         memory: What the kind of solution hands on from a point to its neighbours.
         exponents: Logarithms of multipliers, or characteristic roots, by falling real part.
+            Where there is no end of them, each point holds the first few, and then NaN.
         signs: Of determinants. The first is that of the Jacobian with the tangent as a last row,
             which changes at branch points. The others change where a real multiplier crosses.
     """
@@ -53,7 +54,21 @@ class Points(NamedTuple):
 
     @classmethod
     def join(cls, tables: Sequence["Points"]) -> Self:
-        return cls._make(map(np.concatenate, zip(*tables, strict=True)))
+        return cls._make(map(np.concatenate, zip(*cls.aligned(tables), strict=True)))
+
+    @staticmethod
+    def aligned(tables: Sequence["Points"]) -> Sequence["Points"]:
+        """The same tables, with as many exponents in each."""
+        widths = {table.exponents.shape[1] for table in tables}
+        if len(widths) == 1:
+            return tables
+
+        def padded(table: Points) -> Points:
+            exponents = np.full((table.rows, max(widths)), np.nan, complex)
+            exponents[:, : table.exponents.shape[1]] = table.exponents
+            return table._replace(exponents=exponents)
+
+        return [*map(padded, tables)]
 
     @property
     def rows(self) -> int:
@@ -85,9 +100,12 @@ class Points(NamedTuple):
     def take(self, rows: Rows) -> Self:
         return self._make(take(self, rows))
 
-    def put(self, rows: np.ndarray | slice, new: "Points") -> None:
-        for column, values in zip(self, new, strict=True):
+    def put(self, rows: np.ndarray | slice, new: "Points") -> "Points":
+        """With new rows. This table's own arrays may be overwritten."""
+        table, new = self.aligned([self, new])
+        for column, values in zip(table, new, strict=True):
             column[rows] = values
+        return table
 
     def in_order(self) -> Self:
         return self.take(np.lexsort((self.place, self.leg)))

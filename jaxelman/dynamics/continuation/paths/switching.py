@@ -10,13 +10,33 @@ from jaxtyping import Float
 
 from .explore import Departure
 from .kinds import AbstractKind
-from .points import Points, peak
+from .points import Points, length, peak
 
 _RATIO, _RUNGS_AT_ONCE = 3.0, 8
 # From the least step, this reaches a state whose unit is 1e12.
 _MOST_RUNGS = 64
 # The change that is allowed, in cube roots of the rounding. Much less would not show the stability.
 _CHANGE = 2
+# A unit tangent that has more than this part along the critical mode is that of a side branch.
+_ALONG_MODE = 0.999
+
+
+def depart_across(
+    kind: AbstractKind,
+    birth: Points,
+    along_mode: Float[np.ndarray, " size"],
+    tangent: Float[np.ndarray, " size"],
+) -> Departure | None:
+    """Leave a branch point both ways, across the old branch's `tangent`.
+
+    `along_mode` is the least step along the critical mode.
+    """
+    scale, way = birth.scale[0], along_mode
+    unit = tangent / length(tangent * scale, kind.weights)
+    across = unit * np.square(scale) * kind.weights
+    if abs(across @ way) > _ALONG_MODE * length(way * scale, kind.weights):
+        way = np.append(0 * way[:-1], kind.rounding**0.5 / scale[-1])
+    return depart(kind, birth, way - (across @ way) * unit, both_ways=True)
 
 
 def depart(
@@ -30,6 +50,7 @@ def depart(
         return None
     firsts = Points.join(legs)
     last = firsts.take([-1]) if firsts.leg[-1] == 0 else firsts.take([-1]).reversed()
+    birth, last = Points.aligned([birth, last])
     # The birth takes its count of unstable directions from the point before it.
     levels = np.copysign(abs(birth.rates) + kind.rounding, last.rates)
     birth = last._replace(
@@ -44,12 +65,12 @@ def _first_point(
 ) -> Points | None:
     near, best = birth.take([0] * _RUNGS_AT_ONCE), None
     normal = least_step / peak(least_step * birth.scale) * np.square(near.scale) * kind.weights
-    levels = np.clip(kind.levels(birth), -1, 1)
     for rungs in np.arange(_MOST_RUNGS).reshape(-1, _RUNGS_AT_ONCE):
         guess = birth.z + _RATIO ** rungs[:, None] * least_step
         points, solved = kind.correct(near, guess, normal, np.zeros(_RUNGS_AT_ONCE), True)
         moved = abs(points.z[:, -1] - birth.z[:, -1]) * birth.scale[:, -1]
-        change = np.maximum(moved, peak(np.clip(kind.levels(points), -1, 1) - levels))
+        levels = np.clip(kind.levels(Points.join([birth, points])), -1, 1)
+        change = np.maximum(moved, peak(np.nan_to_num(levels[1:] - levels[0])))
         is_near = solved & (change < _CHANGE * np.cbrt(kind.rounding))
         if is_near.any():
             best = points.take(np.flatnonzero(is_near)[-1:])
