@@ -6,6 +6,7 @@ theme:
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, { toc: { permalink: true } }]
 plugins:
   - search
+  - mkdocs-jupyter: { include: ["*.ipynb"], execute: false, cache: false }
   - mkdocstrings:
       handlers:
         python:
@@ -17,11 +18,12 @@ plugins:
             show_root_full_path: false
             show_root_heading: true
             show_source: false
+exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - index.md
+  - First steps: [index.md, getting-started.md, choosing.md, glossary.md]
   - Models: [networks.md, reservoirs.md, layered.md, importing.md, delays.md, sparse.md, extending.md, saving.md]
   - Tasks:
       - orbits.md
@@ -36,6 +38,15 @@ nav:
       - devices.md
       - plots.md
       - command-line.md
+  - Notebooks:
+      - notebooks/1-elman-paper.ipynb
+      - notebooks/2-mam-paper.ipynb
+      - notebooks/3-regime-map.ipynb
+      - notebooks/4-input-design.ipynb
+      - notebooks/5-training.ipynb
+      - notebooks/6-layered.ipynb
+      - notebooks/7-trained-gru.ipynb
+      - notebooks/8-bifurcations.ipynb
   - Benchmarks:
       - benchmarks/orbits.md
       - benchmarks/training.md

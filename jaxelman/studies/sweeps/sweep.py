@@ -56,7 +56,7 @@ def sweep(
         A dataset with an entry for each member in these variables:
 
         - `regime`: "periodic", "subharmonic", "quasiperiodic", "chaotic", "diverged" or
-          "unresolved".
+            "unresolved".
         - `period`: The orbit's steps, a multiple of N, or 0 if there is no orbit.
         - `exponent`: The leading Floquet or Lyapunov exponent, per step.
         - `residual`: How nearly the orbit closes.
