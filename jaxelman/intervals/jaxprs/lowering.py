@@ -74,7 +74,9 @@ class Lowering:
         carry = operands[second:]
         while True:
             (goes_on,) = self.call(parameters["cond_jaxpr"], operands[:first] + carry)
-            if isinstance(_required(goes_on), Symbol):
+            goes_on = _required(goes_on)
+            # Under `vmap` each entry has a condition of its own.
+            if isinstance(goes_on, Symbol) or goes_on.size != 1:
                 raise NoEnclosure("the primitive while with a number of turns that varies")
             if not goes_on:
                 return carry

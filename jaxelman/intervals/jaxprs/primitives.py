@@ -108,6 +108,8 @@ def _scatter(
     """Each round applies one of the updates that land on each entry."""
     index = _fixed_index(equation, index)
     name, entries = equation.primitive.name, numbered(array.shape)
+    if name == "scatter" and equation.params["update_jaxpr"] is not None:
+        raise NoEnclosure("the primitive scatter with a function, as in .at[].apply")
     combination, waiting = _COMBINATIONS.get(name.removeprefix("scatter-")), numbered(updates.shape)
     numbers, mode = equation.params["dimension_numbers"], equation.params["mode"]
     while True:

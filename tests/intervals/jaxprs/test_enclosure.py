@@ -245,6 +245,11 @@ def test_a_case_that_is_not_taken_may_be_undefined():
         (lambda x: (x * 1j).real, "real"),
         (lambda x: x.at[np.array([0, 0])].set(x[:2]), "scatter"),
         (lambda x: lax.while_loop(lambda x: x[0] > 1, lambda x: x / 2, x), "while"),
+        (lambda x: x.at[0].apply(jnp.tanh), "apply"),
+        (
+            lambda x: jax.vmap(lambda n, x: lax.fori_loop(0, n, jnp.add, x))(np.arange(4), x),
+            "while",
+        ),
         (lambda x: jax.pure_callback(np.sin, x, x), "pure_callback"),
         (lambda x: x + jax.random.normal(jax.random.key(0), (4,)), "random"),
         (lambda x: lax.scan(lambda c, _: (c[::-1], None), (x, -x), length=10**6)[0][0], "20,000"),
