@@ -77,7 +77,7 @@ def declarations(tree: PyTree, inherited: Declaration) -> Iterator[Declaration]:
 
 
 def _follow(node: Any, path: tuple, declaration: Declaration) -> Declaration:
-    for key in path:
+    for depth, key in enumerate(path):
         if isinstance(node, Ranked):
             declaration, node = Declaration(node.rank, node.training), node.value
         elif isinstance(node, eqx.Module):
@@ -87,8 +87,16 @@ def _follow(node: Any, path: tuple, declaration: Declaration) -> Declaration:
         elif type(node) in (tuple, list, dict):
             node = node[key.key if isinstance(node, dict) else key.idx]
         else:
-            break
+            # Such as a named tuple or a `Partial`. A model inside it gives it no batch axes, but
+            # still says which of its own arrays are trained.
+            inner = _follow(_children(node)[key], path[depth + 1 :], declaration)
+            return declaration._replace(training=inner.training)
     return declaration
+
+
+def _children(node: PyTree) -> dict:
+    pairs = jax.tree.leaves_with_path(node, lambda child: child is not node)
+    return {path[0]: child for path, child in pairs}
 
 
 def trainable(network: PyTree, *, alpha: bool = False, delays: bool = False) -> PyTree[bool]:
@@ -98,7 +106,7 @@ def trainable(network: PyTree, *, alpha: bool = False, delays: bool = False) -> 
 
     Args:
         network: Any model, or a pytree that holds models.
-        alpha: Train the context factors alpha and gamma too.
+        alpha: Train the context factors alpha and gamma, and a reservoir's leak, too.
         delays: Train the delays too.
 
     Returns:

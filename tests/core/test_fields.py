@@ -1,3 +1,5 @@
+import collections
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -38,3 +40,16 @@ def test_the_filter_partitions_any_tree():
     params, rest = eqx.partition(tree, trainable(tree))
     assert [leaf.shape for leaf in jax.tree.leaves(params)] == [(2,), (3,)]
     assert eqx.tree_equal(eqx.combine(params, rest), tree)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        collections.namedtuple("Pair", "model"),
+        lambda model: collections.OrderedDict(model=model),
+        lambda model: jax.tree_util.Partial(print, model),
+    ],
+)
+def test_a_model_in_any_container_keeps_its_fixed_arrays(hold):
+    assert jax.tree.leaves(trainable(hold(MODEL))) == [True, False, False, False, False]
+    assert {found.rank for found in declarations(hold(MODEL), Declaration(7))} == {7}
