@@ -191,6 +191,13 @@ class Reservoir(AbstractNetwork):
             return state, state
         return state, net_input(self.readout_bias, [(self.readout, state)])
 
+    def clip_factors(self) -> Self:
+        """The same network, with each leak within (0, 1]. Call it after an update of the leaks."""
+        least = jnp.finfo(self.leak.dtype).eps
+        # jnp.clip would halve the gradient at 1, the default.
+        leak = jnp.where(self.leak > 1, 1, jnp.where(self.leak > 0, self.leak, least))
+        return replace(self, leak=leak)
+
     def unroll_by_parts(
         self, inputs: Float[Array, "time r"], state: Float[Array, " n"]
     ) -> tuple[Float[Array, "time m"], Float[Array, " n"]]:

@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,3 +83,11 @@ def test_a_draw_has_its_radius_density_and_scale(size, density):
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
         je.Reservoir.from_weights(**{"W": W, "W_in": W_IN} | changes)
+
+
+def test_clipping_changes_only_the_leaks_that_are_out_of_range():
+    net = je.Reservoir.from_weights(W, W_IN)
+    leak = (
+        eqx.tree_at(lambda net: net.leak, net, np.array([1, 0.5, 1.5, 0, -1])).clip_factors().leak
+    )
+    assert leak[:3].tolist() == [1, 0.5, 1] and np.all((0 < leak[3:]) & (leak[3:] < 1e-6))
