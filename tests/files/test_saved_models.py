@@ -216,3 +216,10 @@ def test_a_memory_keeps_its_patterns(tmp_path):
     memory = je.memorize([rng.choice([-1, 1], (2, size)) for size in (12, 9)])
     je.save(tmp_path / "memory.safetensors", memory)
     assert eqx.tree_equal(je.load(tmp_path / "memory.safetensors"), memory)
+
+
+def test_a_memory_built_from_weights_keeps_its_activation(tmp_path):
+    memory = je.Memory.from_weights([[0, 2], [2, 0]], 1.0, (1, 1), activation="saturating")
+    je.save(tmp_path / "memory.safetensors", memory)
+    loaded = je.load(tmp_path / "memory.safetensors")
+    assert loaded.activation == memory.activation and np.array_equal(loaded.W, memory.W)

@@ -50,9 +50,9 @@ class Memory(MAM):
 
     @classmethod
     def from_file_structure(cls, structure: Structure, shapes: Shapes) -> "Memory":
-        fields = range(len(structure["fields"]))
-        patterns = [blank_matrix(shapes[f"patterns[{k}]"]) + 1 for k in fields]
-        return memorize(patterns, blank_matrix(shapes["delays"]))
+        names = (f"patterns[{k}]" for k in range(len(structure["fields"])))
+        patterns = tuple(blank_matrix(shapes[name]) for name in names if name in shapes)
+        return replace(super().from_file_structure(structure, shapes), patterns=patterns)
 
     @standard_modes
     def certify_patterns(self) -> BoxCertificate:
