@@ -3,6 +3,7 @@
 import math
 import re
 import tomllib
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -133,7 +134,10 @@ def _mat(path: Path) -> Document:
     require_size(path.stat().st_size)
     variables = _call_scipy(scipy.io.whosmat, path)
     require_size(sum(8 * math.prod(shape) for _, shape, _ in variables))
-    document = _call_scipy(scipy.io.loadmat, path, simplify_cells=True)
+    with warnings.catch_warnings():
+        # SciPy is changing the class of the sparse matrices that it returns. Either will do.
+        warnings.filterwarnings("ignore", "The default value for `spmatrix`")
+        document = _call_scipy(scipy.io.loadmat, path, simplify_cells=True)
     if "__function_workspace__" in document:
         raise ValueError(
             'it holds a MATLAB object, such as a "string" or a function handle; write names in '

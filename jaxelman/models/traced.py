@@ -166,7 +166,7 @@ class TracedStep(AbstractNetwork):
 
         pairs = zip(jax.tree.leaves(network), declarations(network, Declaration()), strict=True)
         arrays = tuple(
-            construct(Ranked, value=leaf, rank=declared.rank, training=declared.training)
+            construct(Ranked, value=_in_jax_precision(leaf), **declared._asdict())
             for leaf, declared in pairs
             if eqx.is_array(leaf)
         )
@@ -178,7 +178,7 @@ class TracedStep(AbstractNetwork):
 
             return Closure.trace(function, one_member, *arguments)
 
-        rest, channels = network.rest_state, inputs.shape[-1]
+        rest, channels = jax.tree.map(_in_jax_precision, network.rest_state), inputs.shape[-1]
         state = jax.tree.map(lambda leaf: like(*np.shape(leaf)), rest)
         programs = {"step": trace(checked_step, state, like(channels))}
         if offers(network, "linear_loop"):
@@ -260,6 +260,13 @@ def with_arrays(network: Network | PyTree, arrays: Arrays) -> Network:
     """A network or another pytree, with `arrays` in place of its own arrays, in order."""
     supply = iter(arrays)
     return jax.tree.map(lambda leaf: next(supply) if eqx.is_array(leaf) else leaf, network)
+
+
+def _in_jax_precision(leaf: Any) -> Any:
+    """NumPy's float64 is rounded here unless JAX has it on, or JAX would warn of it later."""
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
 
 
 def _member_type(array: Ranked) -> jax.ShapeDtypeStruct:
