@@ -58,10 +58,9 @@ def as_problem(
     small = loss is None and unknowns <= _MAX_UNKNOWNS and entries <= _MAX_JACOBIAN_ENTRIES
     limits = Limits.of(bounds, power, band, (period, channels), dtype)
     u = jax.ShapeDtypeStruct((period, channels), dtype)
-    with jax.default_matmul_precision("highest"):
-        problem = DesignProblem(trace_network(network, u), None, limits, small, target, weights)
-        if loss is not None:
-            problem = dataclasses.replace(problem, own_loss=_trace_loss(loss, problem, u))
+    problem = DesignProblem(trace_network(network, u), None, limits, small, target, weights)
+    if loss is not None:
+        problem = dataclasses.replace(problem, own_loss=_trace_loss(loss, problem, u))
     return problem, initial
 
 

@@ -7,14 +7,13 @@ another orbit than the one from rest, and restarts that are stuck hop.
 """
 
 import functools
-from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ...batching.batches import Batch
 from ...batching.compiling.programs import bounded_jit
@@ -142,11 +141,6 @@ def _leading_exponent(networks: Batch, inputs: Array, orbits: Orbit) -> Array:
     return leading_exponent(networks.unpack()["network"], inputs, orbits)
 
 
-def _map_members(batch: Batch, function: Callable[..., PyTree]) -> PyTree:
-    with jax.default_matmul_precision("highest"):
-        return batch.map(function)
-
-
 def _first_inputs(
     problem: DesignProblem, initial: Inputs | None, key: PRNGKeyArray, count: int
 ) -> Array:
@@ -165,7 +159,7 @@ def _first_inputs(
 @bounded_jit(static=1)
 def open_search(restarts: int, batch: Batch) -> SearchState:
     """Each member's state before the first round."""
-    return _map_members(batch, functools.partial(_open, restarts))
+    return batch.map(functools.partial(_open, restarts))
 
 
 def _open(
@@ -250,7 +244,7 @@ def _conclude_all(batch: Batch) -> SearchState:
     ) -> SearchState:
         return choose(state.over, state, _conclude(problem, budget, state, *outcome))
 
-    return _map_members(batch, member)
+    return batch.map(member)
 
 
 def _conclude(

@@ -71,8 +71,7 @@ def estimate_state(
     """
     network = as_network(network)
     inputs, outputs = as_records(network, inputs, outputs, float_dtype(network, inputs, outputs))
-    with jax.default_matmul_precision("highest"):
-        traced = trace_network(network, inputs)
+    traced = trace_network(network, inputs)
     batch = Batch.of(network=(traced, None), inputs=(inputs, 2), outputs=(outputs, 2))
     passes = _STARTS * (state_size(network) + 1)
     job = _EstimateJob.sized(passes * inputs.shape[-2] * network_step_flops(traced), _MAX_STEPS)
@@ -180,8 +179,7 @@ def _with_derivative(batch: Batch) -> Float[Array, "*batch n"]:
         root = jax.lax.custom_root(stationarity, found.x, lambda _, x: x, solve_tangent)
         return jnp.where(jnp.isnan(found.state), jnp.nan, posterior.state(root))
 
-    with jax.default_matmul_precision("highest"):
-        return batch.map(member)
+    return batch.map(member)
 
 
 def _typical_states(network: AbstractNetwork, inputs: Array) -> Float[Array, "steps n"]:

@@ -301,8 +301,7 @@ def _traced(
     The arrays of `given` begin with those of `network`, in order. If it `keeps_facts`, so do its
     activations, whose bounds a proof reads.
     """
-    with jax.default_matmul_precision("highest"):
-        given, activations = trace_network(network, inputs, in_units=True), None
+    given, activations = trace_network(network, inputs, in_units=True), None
     if isinstance(given, TracedActivations):
         activations = fields.replace(given, network=None)
         given = network if keeps_facts else given.network

@@ -126,15 +126,14 @@ def advance(
     A gain below `atol + rtol * abs(loss)` does not count as progress.
     """
     point, method, idle = descent
-    with jax.default_matmul_precision("highest"):
-        step = method.propose(point)
-        if longest is not None:
-            step /= jnp.maximum(abs(step).max() / longest, 1)
-        usable = jnp.isfinite(step).all()
-        trial = objective(point.x + jnp.where(usable, step, 0), point.notes)
-        finite = jnp.isfinite(trial.loss) & jnp.isfinite(trial.gradient).all()
-        accepted = usable & finite & (trial.loss < point.loss)
-        method = method.learn(point, trial, accepted)
+    step = method.propose(point)
+    if longest is not None:
+        step /= jnp.maximum(abs(step).max() / longest, 1)
+    usable = jnp.isfinite(step).all()
+    trial = objective(point.x + jnp.where(usable, step, 0), point.notes)
+    finite = jnp.isfinite(trial.loss) & jnp.isfinite(trial.gradient).all()
+    accepted = usable & finite & (trial.loss < point.loss)
+    method = method.learn(point, trial, accepted)
     progressed = accepted & (point.loss - trial.loss > atol + rtol * abs(trial.loss))
     stranded = ~accepted & jnp.isinf(point.loss)
     idle = jnp.where(progressed, 0, jnp.where(stranded, _PATIENCE, idle + 1))

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
@@ -69,8 +68,7 @@ class AbstractDescentJob(AbstractJob):
         return (self._resume,) if self.slice_steps < self.most_steps else ()
 
     def _resume(self, batch: Batch, work: Work) -> Work:
-        with jax.default_matmul_precision("highest"):
-            answer, paused, goes_on = batch.extend("paused", work.notes).map(self.member_slice)
+        answer, paused, goes_on = batch.extend("paused", work.notes).map(self.member_slice)
         if not self.stages:
             return Work(answer)
         done = jnp.where(goes_on, paused.steps / self.most_steps, 1)
