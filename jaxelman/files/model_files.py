@@ -16,10 +16,13 @@ from jaxtyping import Float
 from ..core.text import printable
 from ..dynamics.arguments import state_size
 from ..models.base import AbstractNetwork
-from ..models.delayed import MAM, AbstractDelayedNetwork, DelayedNetwork
-from ..models.elman import Elman, OHFElman
+from ..models.delayed import AbstractDelayedNetwork, DelayedNetwork
+from ..models.elman import Elman
+from ..models.layered.description import Layer, Link
 from ..models.layered.graph import INPUT
-from ..models.layered.network import Layer, LayeredNetwork, Link
+from ..models.layered.network import LayeredNetwork
+from ..models.mam import MAM
+from ..models.ohf_elman import OHFElman
 from ..models.reservoir import Reservoir
 from .entries import Entries, as_whole
 from .examples import locate

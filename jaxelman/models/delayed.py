@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..batching.sparse import SparseMatrix, as_sparse, dense, from_links, is_sparse
 from ..core.checks import Numbers, as_array, as_count, as_key, float_dtype, is_concrete, require
-from ..core.fields import member_field, replace
+from ..core.fields import member_field
 from .activations import Activations, ActivationsLike, as_activations
 from .base import AbstractModel, Parameter, Shapes, Structure, assemble, blank_matrix, initialise
 from .layer import per_neuron
@@ -172,7 +172,7 @@ class DelayedNetwork(AbstractDelayedNetwork):
         *,
         key: PRNGKeyArray,
     ):
-        W = _random_weights(as_count("size", size), key)
+        W = normal_weights(as_count("size", size), key)
         initialise(self, DelayedNetwork.from_weights(W, delays, decay, bias, activation))
 
     @classmethod
@@ -198,7 +198,7 @@ class DelayedNetwork(AbstractDelayedNetwork):
             ```
         """
         W = as_square("W", W, float_dtype(W, delays, decay, bias))
-        return cls._from_fields(W, _as_delays(delays, W), decay, bias, activation, listed=None)
+        return cls._from_fields(W, as_delays(delays, W), decay, bias, activation, listed=None)
 
     @classmethod
     def from_synapses(
@@ -248,112 +248,13 @@ class DelayedNetwork(AbstractDelayedNetwork):
 
     @classmethod
     def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
-        W, delays = _blank_links(shapes)
+        W, delays = blank_links(shapes)
         listed = np.zeros(W.shape, bool) if "listed" in shapes else None
         return cls._from_fields(W, delays, 1.0, 0.0, **structure, listed=listed)
 
     @property
     def allowed(self) -> Bool[Array, "*#batch n Kn"] | None:
         return self.listed
-
-
-@built_in()
-class MAM(AbstractDelayedNetwork):
-    """A multidirectional associative memory: a delayed network with no link inside a field.
-
-    The neurons are numbered field by field. The constructor draws random weights.
-
-    Args:
-        fields: The number of neurons in each field.
-        delays: As for `DelayedNetwork`, like the arguments that follow.
-
-    Example:
-        ```python
-        mam = je.MAM(fields=(2, 3), key=jax.random.key(0))
-        assert not mam.W[mam.field(1), mam.field(1)].any()
-        ```
-    """
-
-    fields: tuple[int, ...] = eqx.field(static=True, kw_only=True)
-
-    def __init__(
-        self,
-        fields: Sequence[int],
-        delays: Numbers = 1.0,
-        decay: Numbers = 1.0,
-        bias: Numbers = 0.0,
-        activation: ActivationsLike = "tanh",
-        *,
-        key: PRNGKeyArray,
-    ):
-        fields = _as_fields(fields)
-        W = jnp.where(_between(fields), _random_weights(sum(fields), key), 0)
-        initialise(self, MAM.from_weights(W, delays, fields, decay, bias, activation))
-
-    @classmethod
-    def from_weights(
-        cls,
-        W: WeightsLike,
-        delays: WeightsLike,
-        fields: Sequence[int],
-        decay: Numbers = 1.0,
-        bias: Numbers = 0.0,
-        activation: ActivationsLike = "tanh",
-    ) -> Self:
-        """Build a MAM as `DelayedNetwork.from_weights` does. W must be zero inside each field.
-
-        Example:
-            ```python
-            mam = je.MAM.from_weights([[0, 2], [2, 0]], delays=1.0, fields=(1, 1))
-            assert mam.field(1) == slice(1, 2)
-            ```
-        """
-        fields = _as_fields(fields)
-        W = as_square("W", W, float_dtype(W, delays, decay, bias))
-        if sum(fields) != W.shape[-1]:
-            raise ValueError(f"fields {fields} hold {sum(fields)} neurons, but W has {W.shape[-1]}")
-        if not isinstance(W, SparseMatrix):
-            inside = "0, since it lies inside a field"
-            require("W", W, lambda W: (W == 0) | _between(fields), inside)
-        else:
-            W = _without_links_inside(W, fields)
-        return cls._from_fields(W, _as_delays(delays, W), decay, bias, activation, fields=fields)
-
-    @classmethod
-    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
-        W, delays = _blank_links(shapes)
-        return replace(cls.from_weights(W, 0.0, **structure), delays=delays)
-
-    def file_structure(self) -> Structure:
-        return super().file_structure() | {"fields": self.fields}
-
-    @property
-    def allowed(self) -> Bool[np.ndarray, "n n"] | None:
-        return None if isinstance(self.W, SparseMatrix) else _between(self.fields)
-
-    def summary(self) -> str:
-        return f"{super().summary()} in fields of {list(self.fields)}"
-
-    @property
-    def paper_fields(self) -> tuple[int, ...]:
-        """The sizes of the fields that the MAM paper's hypotheses pair up."""
-        return self.fields
-
-    def field(self, index: int) -> slice:
-        """The neurons of one field, as in `run.ys[..., mam.field(1)]`."""
-        if not -len(self.fields) <= index < len(self.fields):
-            raise IndexError(f"there is no field {index} among {len(self.fields)} fields")
-        start = sum(self.fields[:index])
-        return slice(start, start + self.fields[index])
-
-    def split(
-        self, states: Float[Array | np.ndarray, "*batch n"]
-    ) -> tuple[Float[Array, "*batch _"], ...]:
-        """Cut states into one array for each field."""
-        if np.shape(states)[-1:] != (self.size,):
-            shape = np.shape(states)
-            raise ValueError(f"states has shape {shape}, but (..., {self.size}) was expected")
-        return tuple(jnp.split(jnp.asarray(states), np.cumsum(self.fields[:-1]), axis=-1))
 
 
 def require_delayed(network: object) -> None:
@@ -364,36 +265,12 @@ def require_delayed(network: object) -> None:
     require_built_in("the solver of delayed networks", network)
 
 
-def _as_fields(fields: Sequence[int]) -> tuple[int, ...]:
-    if np.ndim(fields) != 1 or len(fields) < 2:
-        raise ValueError(f"fields is {fields!r}, but the sizes of two or more fields were expected")
-    return tuple(as_count(f"fields[{index}]", size) for index, size in enumerate(fields))
-
-
-def _between(fields: tuple[int, ...]) -> Bool[np.ndarray, "n n"]:
-    """Which pairs of neurons lie in different fields."""
-    owner = np.repeat(np.arange(len(fields)), fields)
-    return owner[:, None] != owner
-
-
-def _random_weights(size: int, key: PRNGKeyArray) -> Float[Array, "n n"]:
+def normal_weights(size: int, key: PRNGKeyArray) -> Float[Array, "n n"]:
     """Normal with variance 1/n, which gives a spectral radius near 1."""
     return jax.random.normal(as_key(key), (size, size)) / math.sqrt(size)
 
 
-def _without_links_inside(W: SparseMatrix, fields: tuple[int, ...]) -> SparseMatrix:
-    """Check that any links inside a field are zero, and drop them so that none is trained."""
-    owner = np.append(np.repeat(np.arange(len(fields)), fields), -1)
-    with jax.ensure_compile_time_eval():
-        inside = jnp.asarray(owner)[W.rows] == jnp.asarray(owner)[W.columns]
-        wrong = inside & (W.values != 0)
-        if is_concrete(wrong) and wrong.any():
-            i, j = (int(jnp.broadcast_to(x, wrong.shape)[wrong][0]) for x in (W.rows, W.columns))
-            raise ValueError(f"W[{i}, {j}] must be 0, since it lies inside a field")
-        return replace(W, columns=jnp.where(inside, sum(fields), W.columns))
-
-
-def _blank_links(shapes: Shapes) -> tuple[Any, Any]:
+def blank_links(shapes: Shapes) -> tuple[Any, Any]:
     """W and the delays, for `from_file_structure`."""
     W, delays = blank_weights("W", shapes), blank_matrix(shapes["delays"])
     stored = W.values.shape if isinstance(W, SparseMatrix) else W.shape
@@ -411,7 +288,8 @@ def _as_link(index: int, link: Sequence[Any]) -> tuple[int, int, Any, Any]:
     return source, as_count(f"the target of {name}", target, 0), weight, delay
 
 
-def _as_delays(value: WeightsLike, W: Weights) -> Float[Array, "*batch _ _"]:
+def as_delays(value: WeightsLike, W: Weights) -> Float[Array, "*batch _ _"]:
+    """Convert the argument `delays` to the layout that goes with W."""
     if is_sparse(value):
         value = as_sparse("delays", value, W.dtype)
         if value.core_shape != W.shape[-2:]:

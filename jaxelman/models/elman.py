@@ -1,7 +1,7 @@
-"""Elman networks: classical (Elman, 1990), modified, and with output feedback.
+"""Elman networks: the classical one (Elman, 1990), and the modified one with a leaky context.
 
 The equations are those that Covachev and Covacheva (2020) study, with biases added. Here the output
-of a step answers that step's input, where the paper's answers the one before.
+of a step answers that step's input, where theirs answers the one before.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..batching.sparse import dense
 from ..core.checks import Numbers, as_count, as_key, float_dtype
 from ..core.fields import member_field, replace
 from .activations import Activations, ActivationsLike, as_activations
 from .base import AbstractNetwork, Parameter, Shapes, Structure, assemble, initialise
-from .layer import as_bias, as_factor, clip_factor, fire, leave_room, random_weight, remember
+from .layer import as_bias, as_factor, fire, leave_room, random_weight, remember
 from .layered.firing import ByName, Circuit
 from .layered.graph import INPUT, Edge, wire
 from .layered.network import LayeredNetwork
@@ -194,7 +193,7 @@ class Elman(AbstractElman):
         *,
         key: PRNGKeyArray,
     ):
-        A, B, C, _ = _random_weights(in_size, hidden_size, out_size, key)
+        A, B, C, _ = random_matrices(in_size, hidden_size, out_size, key)
         drawn = Elman.from_weights(A, B, C, alpha, None, None, activation, output_activation)
         initialise(self, drawn, A=leave_room(A, drawn.alpha))
 
@@ -235,14 +234,14 @@ class Elman(AbstractElman):
             ```
         """
         dtype = float_dtype(A, B, C, hidden_bias, output_bias)
-        fields = _checked(
+        fields = checked_fields(
             A, B, C, alpha, hidden_bias, output_bias, activation, output_activation, dtype
         )
         return assemble(cls, **fields)
 
     @classmethod
     def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
-        return cls.from_weights(**_blank_matrices("ABC", shapes), **structure)
+        return cls.from_weights(**blank_matrices("ABC", shapes), **structure)
 
     @property
     def rest_state(self) -> Float[np.ndarray, " n"]:
@@ -256,126 +255,15 @@ class Elman(AbstractElman):
         return remember(self.alpha, state, x), y
 
 
-@built_in(lanes=True)
-class OHFElman(AbstractElman):
-    """An Elman network with output feedback, whose state is s followed by the output context r.
-
-        y = g(C x + D r + output_bias);   r' = gamma r + y
-
-    The hidden layer and the other arguments are those of `Elman`.
-
-    Args:
-        gamma: The output context's factor, in [0, 1).
-
-    Example:
-        ```python
-        net = je.OHFElman(2, 8, 1, alpha=0.3, gamma=0.2, key=jax.random.key(0))
-        assert net.D.shape == (1, 1) and net.rest_state.shape == (8 + 1,)
-        ```
-    """
-
-    paper_layers: ClassVar[tuple[str, ...]] = ("hidden", "output")
-
-    D: Float[Array, "*#batch m m"] = member_field(2)
-    gamma: Float[Array, "*#batch"] = member_field(0, "alpha")
-
-    def __init__(
-        self,
-        in_size: int,
-        hidden_size: int,
-        out_size: int,
-        alpha: ArrayLike = 0.0,
-        gamma: ArrayLike = 0.0,
-        activation: ActivationsLike = "tanh",
-        output_activation: ActivationsLike = "identity",
-        *,
-        key: PRNGKeyArray,
-    ):
-        A, B, C, D = _random_weights(in_size, hidden_size, out_size, key)
-        drawn = OHFElman.from_weights(
-            A, B, C, D, alpha, gamma, activation=activation, output_activation=output_activation
-        )
-        initialise(self, drawn, A=leave_room(A, drawn.alpha), D=leave_room(D, drawn.gamma))
-
-    @classmethod
-    def from_weights(
-        cls,
-        A: WeightsLike,
-        B: WeightsLike,
-        C: WeightsLike | None,
-        D: WeightsLike,
-        alpha: Numbers = 0.0,
-        gamma: Numbers = 0.0,
-        hidden_bias: Numbers | None = None,
-        output_bias: Numbers | None = None,
-        activation: ActivationsLike = "tanh",
-        output_activation: ActivationsLike = "identity",
-    ) -> Self:
-        """Build a network as `Elman.from_weights` does, with the feedback D (m, m).
-
-        Example:
-            ```python
-            net = je.OHFElman.from_weights([[0.5]], [[1]], C=[[2]], D=[[0.25]], gamma=0.25)
-            assert net.linear_loop == 0.5
-            ```
-        """
-        dtype = float_dtype(A, B, C, D, hidden_bias, output_bias)
-        fields = _checked(
-            A, B, C, alpha, hidden_bias, output_bias, activation, output_activation, dtype
-        )
-        m = fields["output_bias"].shape[-1]
-        D = as_weights("D", D, (m, m), dtype)
-        # A linear loop is examined as a whole, and `fit` scales it.
-        fields.update(D=dense("the feedback D", D), gamma=as_factor("gamma", gamma, dtype))
-        return assemble(cls, **fields)
-
-    @classmethod
-    def from_file_structure(cls, structure: Structure, shapes: Shapes) -> Self:
-        return cls.from_weights(**_blank_matrices("ABCD", shapes), **structure)
-
-    @property
-    def rest_state(self) -> Float[np.ndarray, " state"]:
-        return np.zeros(self.hidden_size + self.out_size, self.A.dtype)
-
-    @property
-    def linear_loop(self) -> Float[Array, "m m"] | None:
-        """D + gamma I, by which a linear output layer advances its context. For one network."""
-        if not self.output_activation.is_identity:
-            return None
-        return self.D + clip_factor(self.gamma) * jnp.eye(self.out_size, dtype=self.D.dtype)
-
-    def with_graph_arrays(self, weights: dict, biases: ByName) -> Self:
-        return replace(super().with_graph_arrays(weights, biases), D=weights["output", "output", 1])
-
-    def scalable_parameters(self) -> dict[str, Parameter]:
-        gamma = Parameter(lambda net: [net.gamma], scales=False, low=0, high=1)
-        return super().scalable_parameters() | {"gamma": gamma}
-
-    def variables(
-        self, state: Float[Array, " state"], u: Float[Array, " r"]
-    ) -> dict[str, Float[Array, " _"]]:
-        return super().variables(state, u) | {"yC": state[self.hidden_size :]}
-
-    def _feedback(self) -> tuple[dict[tuple[str, str, int], Weights], dict[str, Any]]:
-        links, alphas = super()._feedback()
-        return links | {("output", "output", 1): self.D}, alphas | {"output": self.gamma}
-
-    def step(
-        self, state: Float[Array, " state"], u: Float[Array, " r"]
-    ) -> tuple[Float[Array, " state"], Float[Array, " m"]]:
-        s, r = state[: self.hidden_size], state[self.hidden_size :]
-        x = self.hidden(s, u)
-        y = fire(self.output_activation, self.output_bias, [(self.C, x), (self.D, r)])
-        return jnp.concatenate([remember(self.alpha, s, x), remember(self.gamma, r, y)]), y
-
-
-def _blank_matrices(names: str, shapes: Shapes) -> dict[str, Any]:
+def blank_matrices(names: str, shapes: Shapes) -> dict[str, Any]:
+    """Zeros for the saved matrices with these one-letter names, for `from_file_structure`."""
     return {"C": None} | {name: blank_weights(name, shapes) for name in names if name in shapes}
 
 
-def _random_weights(
+def random_matrices(
     in_size: int, hidden_size: int, out_size: int, key: PRNGKeyArray
 ) -> list[Array]:
+    """A, B, C and D."""
     r = as_count("in_size", in_size)
     n = as_count("hidden_size", hidden_size)
     m = as_count("out_size", out_size)
@@ -386,7 +274,7 @@ def _random_weights(
     ]
 
 
-def _checked(
+def checked_fields(
     A: WeightsLike,
     B: WeightsLike,
     C: WeightsLike | None,

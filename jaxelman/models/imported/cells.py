@@ -52,6 +52,7 @@ class CellNetwork(AbstractNetwork):
         return (zeros, zeros) if isinstance(self.cell, eqx.nn.LSTMCell) else zeros
 
     def step(self, state: PyTree, u: Float[Array, " r"]) -> tuple[PyTree, PyTree]:
+        # As in every built-in step. Sweep stores of format 1 are known by a hash that covers this.
         with jax.default_matmul_precision("highest"):
             state = self.cell(u, state)
             hidden = jax.tree.leaves(state)[0]

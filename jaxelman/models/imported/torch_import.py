@@ -11,8 +11,9 @@ from jaxtyping import Array
 from ...core.checks import as_array, float_dtype
 from ..base import assemble
 from ..elman import Elman
+from ..layered.description import Layer, Link
 from ..layered.graph import INPUT
-from ..layered.network import Layer, LayeredNetwork, Link
+from ..layered.network import LayeredNetwork
 from .gated import GatedLayer, GatedNetwork
 from .torch_weights import RECURRENT, Tensors, as_numpy, module_weights, stored_weights, torch_class
 

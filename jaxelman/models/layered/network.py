@@ -14,74 +14,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ...core.checks import Numbers, as_array, as_count, as_key, float_dtype
+from ...core.checks import Numbers, as_count, float_dtype
 from ...core.fields import member_field, replace
 from ...core.text import printable
 from ..activations import Activations, ActivationsLike, as_activations
 from ..base import AbstractNetwork, Parameter, Shapes, Structure, batch_heading, blank_matrix
-from ..layer import as_bias, as_factor, leave_room, random_weight
+from ..layer import as_bias, as_factor
 from ..offers import built_in, require_built_in
 from ..units import Units
+from .description import Layer, Link, check_types, edge_of, link_weights
 from .firing import ByName, Circuit, one_by_one
-from .graph import INPUT, Edge, Graph, Names, Split, wire
+from .graph import INPUT, Graph, Names, Split, wire
 from .units import arrays_in_units, state_in_units
 from .unrolling import unroll
-
-MAX_DELAY = 1_000_000  # the state holds an entry for each step of a delay
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Layer:
-    """A layer of a `LayeredNetwork`: `x = activation(bias + the sum over its links)`.
-
-    Attributes:
-        size: The number of neurons.
-        activation: A name, an elementwise function, or a list with one for each neuron.
-        alpha: A context factor in [0, 1). Delayed links out of the layer then read its context
-            `c(k) = alpha c(k - 1) + x(k)` in place of x. None is a zero that is never trained.
-        bias: A number or a vector. Zero by default.
-
-    Example:
-        ```python
-        layers = {"h": je.Layer(3, "relu", alpha=0.5)}
-        links = [je.Link("input", "h"), je.Link("h", "h", delay=1)]
-        assert je.LayeredNetwork(1, layers, links, "h", key=jax.random.key(0)).alphas["h"] == 0.5
-        ```
-    """
-
-    size: int
-    activation: ActivationsLike = "tanh"
-    alpha: Numbers | None = None
-    bias: Numbers | None = None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Link:
-    """A link of a `LayeredNetwork`, which adds `weight @ source(k - delay)` to its target.
-
-    Attributes:
-        source: A layer's name, or "input".
-        target: A layer's name.
-        delay: A whole number of steps. With 0 the link reads the source's value x(k). With more
-            it reads the context c(k - delay), which is x(k - delay) if the source has no alpha.
-        weight: A matrix (target size, source size). Random by default.
-
-    Example:
-        ```python
-        late = je.Link("input", "y", delay=2, weight=[[1.0]])
-        net = je.LayeredNetwork(1, {"y": je.Layer(1, "identity")}, [late], "y")
-        assert net([1.0, 0.0, 0.0])[0].ravel().tolist() == [0, 0, 1]
-        ```
-    """
-
-    source: str
-    target: str
-    delay: int = 0
-    weight: Numbers | None = None
 
 
 @built_in(lanes=True)
@@ -129,8 +77,8 @@ class LayeredNetwork(AbstractNetwork):
         key: PRNGKeyArray | None = None,
     ):
         links = list(links)
-        _check_types(layers, links)
-        given = {_edge(link): link.weight for link in links}
+        check_types(layers, links)
+        given = {edge_of(link): link.weight for link in links}
         activations = {
             name: as_activations(
                 f"the activation of layer {name!r}",
@@ -139,7 +87,7 @@ class LayeredNetwork(AbstractNetwork):
             )
             for name, layer in layers.items()
         }
-        self.graph = wire(as_count("in_size", in_size), activations, map(_edge, links), output)
+        self.graph = wire(as_count("in_size", in_size), activations, map(edge_of, links), output)
         dtype = float_dtype(list(given.values()), [layer.bias for layer in layers.values()])
         self.biases = {
             name: as_bias(f"the bias of layer {name!r}", layer.bias, layer.size, dtype)
@@ -150,7 +98,7 @@ class LayeredNetwork(AbstractNetwork):
             for name, layer in layers.items()
             if layer.alpha is not None
         }
-        self.weights = _weights(self.graph, given, self.alphas, dtype, key)
+        self.weights = link_weights(self.graph, given, self.alphas, dtype, key)
 
     def __check_init__(self) -> None:
         _ = self.batch_shape  # raises unless the batch axes broadcast
@@ -367,7 +315,7 @@ class LayeredNetwork(AbstractNetwork):
                 + (")" if layer.alpha is None else ", context)")
                 for name, layer in self.layers.items()
             ),
-            "links": ", ".join(str(_edge(link)) for link in self.links),
+            "links": ", ".join(str(edge_of(link)) for link in self.links),
             "firing order": ", ".join(self.firing_order),
             "stages": groups(self.stages),
             "front": ", ".join(front),
@@ -394,46 +342,9 @@ class LayeredNetwork(AbstractNetwork):
         return Circuit(self.graph, self.weights, self.biases, self.alphas)
 
 
-def _check_types(layers: Any, links: list[Any]) -> None:
-    if not (isinstance(layers, Mapping) and all(isinstance(x, Layer) for x in layers.values())):
-        raise TypeError(f"layers is {layers!r}, but a dict of Layers by name was expected")
-    for link in links:
-        if not isinstance(link, Link):
-            raise TypeError(f"links holds {link!r}, but Link(source, target) was expected")
-
-
 def _as_feedback(feedback: Any, count: int) -> tuple[int, int]:
     if np.shape(feedback) == (2,):
         q, p = (as_count("a layer number in feedback", number) for number in feedback)
         if p <= q <= count:
             return q, p
     raise ValueError(f"feedback is {feedback}, but (q, p) with p <= q <= {count} was expected")
-
-
-def _edge(link: Link) -> Edge:
-    name = f"the delay of link {link.source} -> {link.target}"
-    delay = as_count(name, link.delay, minimum=0)
-    if delay > MAX_DELAY:
-        raise ValueError(f"{name} is {delay}, but it must be at most {MAX_DELAY}")
-    return Edge(link.source, link.target, delay)
-
-
-def _weights(
-    graph: Graph,
-    given: dict[Edge, Any],
-    alphas: dict[str, Array],
-    dtype: np.dtype,
-    key: PRNGKeyArray | None,
-) -> dict[tuple[str, str, int], Array]:
-    """Check the weights that are given, and draw the others."""
-    weights = {}
-    for index, edge in enumerate(graph.edges):
-        weight, shape = given[edge], (graph.sizes[edge.target], graph.sizes[edge.source])
-        if weight is None:
-            if key is None:
-                raise ValueError(f"link {edge} has no weight, so a key is needed to draw one")
-            weight = random_weight(jax.random.fold_in(as_key(key), index), *shape)
-            if edge.delay and edge.source in alphas:
-                weight = leave_room(weight, alphas[edge.source])
-        weights[tuple(edge)] = as_array(f"the weight of link {edge}", weight, shape, dtype)
-    return weights

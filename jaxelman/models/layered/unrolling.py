@@ -42,7 +42,7 @@ class _Loop(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Record:
+class _Recording:
     """What some layers did at every time. A layer with no alpha has no entry in `contexts`."""
 
     graph: Graph
@@ -70,7 +70,7 @@ def unroll(
     """Run each part of the graph over all time before the next."""
     graph, time = circuit.graph, len(inputs)
     memories = {name: state[span] for name, span in graph.spans.items()}
-    record, ends = _Record(graph, memories, {INPUT: inputs}, {}), {}
+    record, ends = _Recording(graph, memories, {INPUT: inputs}, {}), {}
     for names, recurrent in graph.parts:
         biases = {
             name: jnp.full((time, graph.sizes[name]), circuit.biases[name], inputs.dtype)
@@ -88,7 +88,7 @@ def unroll(
     return record.values[graph.output], jnp.concatenate(final)
 
 
-def _run_loop(circuit: Circuit, names: Names, biases: ByName, record: _Record) -> ByName:
+def _run_loop(circuit: Circuit, names: Names, biases: ByName, record: _Recording) -> ByName:
     """Add a loop to the record, and return its memories at the end."""
     graph, weights = circuit.graph, circuit.weights
     edges = [edge for name in names for edge in graph.incoming[name]]
@@ -191,7 +191,7 @@ def _trace_jvp(graph: Graph, names: Names, primals: tuple, tangents: tuple) -> t
     ends, _, contexts, sums = _scan(graph, names, loop)
     ones = jax.tree.map(jnp.ones_like, sums)
     values, slopes = jax.jvp(functools.partial(_activate, graph), (sums,), (ones,))
-    record = _Record(graph, loop.memories, values, contexts)
+    record = _Recording(graph, loop.memories, values, contexts)
 
     def faded(alphas: ByName) -> ByName:
         return {name: remember(alpha, record.read(name, 1), 0.0) for name, alpha in alphas.items()}

@@ -39,7 +39,7 @@ class _LayerBounds(NamedTuple):
     unique: bool
 
 
-class _Layer(NamedTuple):
+class _GateRanges(NamedTuple):
     """A layer's numbers as intervals, with what its input adds to each gate."""
 
     drive: Interval
@@ -47,7 +47,7 @@ class _Layer(NamedTuple):
     sizes: Float[np.ndarray, "gates h"]  # of the recurrent weights
 
     @classmethod
-    def of(cls, layer: GatedLayer, inputs: Sizes, rounding: float) -> "_Layer":
+    def of(cls, layer: GatedLayer, inputs: Sizes, rounding: float) -> "_GateRanges":
         arrays = layer.weight_ih, layer.bias_ih, layer.weight_hh, layer.bias_hh
         W, b, U, c = (Interval.relative(array, rounding) for array in arrays)
         reach = product_above(W.magnitude, np.where(inputs < np.inf, inputs, 0))
@@ -119,7 +119,7 @@ def _bound_layers(network: object, input_bound: Sizes) -> list[_LayerBounds]:
     for layer in gated_layers(network):
         report_progress(f"layer {len(found)}")
         gates, size = layer.weight_hh.shape
-        ranges = _Layer.of(layer, inputs, rounding)
+        ranges = _GateRanges.of(layer, inputs, rounding)
         if layer.weight_hr is not None:
             found.append(_lstm(ranges, Interval.relative(layer.weight_hr, rounding).magnitude))
         else:
@@ -128,7 +128,7 @@ def _bound_layers(network: object, input_bound: Sizes) -> list[_LayerBounds]:
     return found
 
 
-def _gru(layer: _Layer) -> _LayerBounds:
+def _gru(layer: _GateRanges) -> _LayerBounds:
     def gates(h: Sizes) -> tuple[Interval, Interval, Interval, Interval]:
         """The arguments of r, z and n, and the state's share of the last."""
         drive, own = layer.drive.reshape(3, -1), layer.own(h).reshape(3, -1)
@@ -150,7 +150,7 @@ def _gru(layer: _Layer) -> _LayerBounds:
     return _LayerBounds(h, np.zeros(0), min(float(factor), 1.0), True)
 
 
-def _lstm(layer: _Layer, projection: Float[np.ndarray, "h c"]) -> _LayerBounds:
+def _lstm(layer: _GateRanges, projection: Float[np.ndarray, "h c"]) -> _LayerBounds:
     def gates(h: Sizes) -> Interval:
         return (layer.drive + layer.own(h)).reshape(4, -1)
 

@@ -22,7 +22,7 @@ from ...core.checks import as_array, float_dtype, is_concrete, require, require_
 from ...core.contexts import standard_modes
 from ...core.fields import member_field, replace
 from ...models.base import Shapes, Structure, blank_matrix
-from ...models.delayed import MAM
+from ...models.mam import MAM
 from ...proofs.delayed.boxes import BoxCertificate, certify_box
 
 # The two least-squares fits are regularised as for noise of these variances on each neuron. The
@@ -145,14 +145,13 @@ def as_patterns(patterns: FieldArrays, dtype: np.dtype) -> list[Patterns]:
 def _weights(parts: list[Patterns], rule: str) -> Float[Array, "n n"]:
     """Weights by which the other fields of a pattern reproduce each of its fields."""
     rows = []
-    with jax.default_matmul_precision("highest"):
-        for k, own in enumerate(parts):
-            others = parts[:k] + parts[k + 1 :]
-            rest = jnp.concatenate(others, axis=1)
-            row = own.T @ rest / rest.shape[1] if rule == "hebbian" else _project(own, others)
-            before = sum(part.shape[1] for part in parts[:k])
-            gap = jnp.zeros((len(row), len(row)), row.dtype)
-            rows.append(jnp.concatenate([row[:, :before], gap, row[:, before:]], axis=1))
+    for k, own in enumerate(parts):
+        others = parts[:k] + parts[k + 1 :]
+        rest = jnp.concatenate(others, axis=1)
+        row = own.T @ rest / rest.shape[1] if rule == "hebbian" else _project(own, others)
+        before = sum(part.shape[1] for part in parts[:k])
+        gap = jnp.zeros((len(row), len(row)), row.dtype)
+        rows.append(jnp.concatenate([row[:, :before], gap, row[:, before:]], axis=1))
     return jnp.concatenate(rows)
 
 

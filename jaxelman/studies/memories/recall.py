@@ -16,7 +16,8 @@ from ...core.checks import as_array, as_count, float_dtype, is_concrete, require
 from ...core.contexts import standard_modes
 from ...core.results import Result
 from ...dynamics.simulate.simulate import simulate
-from ...models.delayed import MAM, Synapses, require_delayed
+from ...models.delayed import Synapses, require_delayed
+from ...models.mam import MAM
 from .memory import FieldArrays, as_patterns
 
 _CUE_STRENGTH = 2.0  # the state at which a cue of 1 holds its neuron, if nothing else drives it
