@@ -1,5 +1,6 @@
 """Arguments whose leading axes broadcast to a batch of members."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -36,6 +37,9 @@ def _leaf_ranks(tree: PyTree, structure: Hashable, rank: int | None) -> tuple[in
 class Batch:
     """Named arguments, with the rank that each of their arrays has for one member.
 
+    A member is one problem, such as one network under one input. The axes before an array's own
+    are batch axes, which broadcast.
+
     It is a pytree of arrays alone, so it can cross `jax.jit` whatever else the arguments hold.
     """
 
@@ -64,13 +68,13 @@ class Batch:
         batch.check_axes()
         return batch
 
-    @property
+    @functools.cached_property
     def shapes(self) -> list[tuple[int, ...]]:
         """The batch axes of each array."""
         pairs = zip(self.arrays, self.ranks, strict=True)
         return [array.shape[: array.ndim - rank] for array, rank in pairs]
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         shapes = {shape for shape in self.shapes if shape}
         return np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
@@ -143,6 +147,8 @@ def take_members(
     result: Module, shape: tuple[int, ...], index: object, shared: tuple[str, ...] = ()
 ) -> Module:
     """Index, as NumPy would, the batch axes `shape` that lead all but the `shared` fields."""
+    if not shape and isinstance(index, int | np.integer | slice):
+        raise TypeError(f"this {type(result).__name__} is one result, with no batch to index")
 
     def take(path: tuple, leaf: Leaf) -> Leaf:
         return leaf if path[0].name in shared else _take(leaf, shape, shape, index)

@@ -81,7 +81,7 @@ def for_each_member(
     """Call `function` on each member of `name=(value, rank)` arguments, with NumPy arrays.
 
     One progress bar serves the whole call, and `function` keeps it alive with `report_progress`.
-    `show` is that of `core.progress`.
+    `show` is the caller's `progress` argument.
 
     Returns:
         Its result if there are no batch axes, and otherwise the results as a `PerMember`.
@@ -125,8 +125,8 @@ def _is_key(array: jax.Array | np.ndarray) -> bool:
 def _require_concrete(name: str, value: PyTree) -> None:
     if not is_concrete(value):
         raise TypeError(
-            f"{name} is traced, but this work runs on the host and needs values; "
-            "call it outside jit, vmap and grad, where leading axes give a batch"
+            f"{name} is traced, but this call computes with NumPy and needs values; make it "
+            "outside jit, vmap and grad, and give the arguments leading axes for a batch"
         )
 
 
@@ -134,10 +134,10 @@ def _require_concrete(name: str, value: PyTree) -> None:
 class PerMember:
     """One result for each member of a batch, from a call that works on the host.
 
-    `certify`, `certify_orbit`, `certify_box`, `equilibria`, `characteristic_roots` and
-    `fixed_points` return it for arguments with batch axes. Index it, or iterate over it, for the
-    members' own results. Any attribute or method of a result gives an array over the batch, or a
-    `PerMember` again where the members' values cannot be stacked.
+    Calls such as `certify`, `equilibria`, `characteristic_roots` and `fixed_points` return it for
+    arguments with batch axes. Index it, or iterate over it, for the members' own results.
+    Any attribute or method of a result gives an array over the batch, or a `PerMember` again where
+    the members' values cannot be stacked.
 
     Attributes:
         members: The results, in an array of objects with the batch's shape.

@@ -1,4 +1,4 @@
-"""The way through a batch: run a job in the fastest way that the caller's context allows.
+"""Run a job on every member of a batch, in the fastest way that the caller's context allows.
 
 A job works in slices of about a second at most. Outside `jit`, Python drives them: chunks of the
 batch go to threads, Ctrl-C is heard between slices, and a stage is compiled only once a member
@@ -122,7 +122,7 @@ def most_in_memory(cost: Cost) -> int:
 
 
 def _chunk_size(cost: Cost, count: int) -> int:
-    """Equal chunks, and as many for each core."""
+    """The size that makes all chunks equal, and gives each core the same number of them."""
     if not on_cpu():  # chunks pass through the host, so they are a last resort
         return math.ceil(count / math.ceil(count / most_in_memory(cost))) if cost.scratch else count
     if not cost.vectorises:
@@ -133,7 +133,7 @@ def _chunk_size(cost: Cost, count: int) -> int:
         return count
     rounds = max(math.ceil(fewest / free_cores()), 1)
     chunk = math.ceil(count / (rounds * free_cores()))
-    # XLA reads aligned rows in place.
+    # A multiple of 16 keeps each chunk aligned in memory, so that XLA reads it without a copy.
     return chunk + -chunk % 16 if chunk > 64 else chunk
 
 
@@ -175,6 +175,7 @@ def _finish_slices(
 def _run_in_chunks(
     job: AbstractJob, batch: Batch, chunk: int, advance: Callable[[float], None]
 ) -> PyTree:
+    """Give the chunks to threads, and gather their answers in arrays on the host."""
     shape, count = batch.shape, batch.size
     host = batch.replace([*map(on_host, batch.arrays)])
     wholes, structures, lock = [], [], threading.Lock()
@@ -225,12 +226,12 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-@bounded_jit(static=1)
+@bounded_jit(static=2)
 @standard_modes
-def _whole_program(job: AbstractJob, batch: Batch) -> PyTree:
+def _whole_program(job: AbstractJob, defers_stages: bool, batch: Batch) -> PyTree:
     job = job.as_one_program()
     go_on = functools.partial(_each_stage, job, batch)
-    if job.seldom_needs_stages(batch):
+    if defers_stages or job.seldom_needs_stages(batch):
         go_on = functools.partial(update_on_demand, _each_stage, job, batch)
     work = job.begin(batch)
     if work.stage is not None:
@@ -239,6 +240,8 @@ def _whole_program(job: AbstractJob, batch: Batch) -> PyTree:
 
 
 def _each_stage(job: AbstractJob, batch: Batch, work: Work) -> Work:
+    """Go through the stages once, and repeat each while it is the lowest that is waited for."""
+
     def is_next(number: int, work: Work) -> Array:
         stages = jnp.asarray(work.stage)
         return jnp.any(stages == number) & jnp.all((stages == FINISHED) | (stages >= number))
@@ -251,7 +254,9 @@ def _each_stage(job: AbstractJob, batch: Batch, work: Work) -> Work:
 
 def _run_traced(job: AbstractJob, batch: Batch) -> PyTree:
     # Under a plain vmap each member would be a tile of its own, and would wait for the slowest.
-    whole = jax.custom_batching.custom_vmap(lambda batch: _whole_program(job, batch))
+    # Outside `jit` only the rule below runs. JAX still traces this, so leave the stages out of it.
+    is_eager = evaluates_at_once()
+    whole = jax.custom_batching.custom_vmap(lambda batch: _whole_program(job, is_eager, batch))
     axes = len(batch.shape)
 
     @whole.def_vmap

@@ -17,7 +17,7 @@ from .sparse import SparseMatrix, product
 _MAX_UNROLLED = 64  # longer sums compile slowly
 _MAX_ELIMINATED = 16  # LAPACK's blocked code wins on larger matrices
 _FILLS_AN_ACCELERATOR = 128  # a larger matrix is work enough for a GPU by itself
-_MAX_FUSED_REFLECTIONS = 3  # written out, so that an accelerator can fuse them with a step
+_MAX_FUSED_REFLECTIONS = 3  # unrolled, so that an accelerator can fuse them with a step
 # OpenBLAS starts its threads for a right side with this many entries, or such a matrix.
 _THREADED_ENTRIES, _THREADED_LU = 1024, 10_000
 _MIN_SHARED = 12  # a shared matrix this wide is worth a library call
@@ -74,6 +74,7 @@ def matvec(
 
 
 def _written_out(matrix: Array, vector: Array) -> Array:
+    """The product as a sum of columns, with one operation for each."""
     columns, entries = jnp.unstack(matrix, axis=1), jnp.unstack(vector)
     return _pairwise(jnp.add, [*map(jnp.multiply, columns, entries)])
 

@@ -1,4 +1,4 @@
-"""Tiles whose members advance together, such as those that share one clock.
+"""Tiles whose members advance together, such as those that take the same adaptive time steps.
 
 Their state belongs to the whole tile, so they cannot be regrouped as `tiles.update_in_tiles` would.
 One tile is finished before the next starts, and a slice of work may end in the middle of one.

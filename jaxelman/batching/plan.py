@@ -61,12 +61,12 @@ def is_minibatch(batch: Batch, size: int) -> bool:
 def block_rows(batch: Batch, size: int, period: int) -> int:
     """How many of a minibatch's steps to differentiate as one product. It divides their number.
 
-    If it is all of them, the steps' slopes are kept. Otherwise each lap computes them again.
+    If it is all of them, the steps' slopes are kept. Otherwise each period computes them again.
     """
     rows, itemsize = batch.size * period, batch.unpack()["inputs"].dtype.itemsize
     gates = max(step_flops(batch) // (2 * size * size), 1)
     is_small = _ARRAYS_PER_GATE * gates * rows * size * itemsize <= _REUSED_BYTES
-    # The shorter the period the more laps there are, and the larger the network the dearer each.
+    # The shorter the period the more often it is run, and in a larger network that costs more.
     if is_small or period <= 16 + size // 4 or not on_cpu():
         return rows
     divisors = [count for count in range(_BLOCK_ROWS // 8, _BLOCK_ROWS + 1) if rows % count == 0]

@@ -138,7 +138,7 @@ class SparseMatrix(eqx.Module):
         return product(self, jnp.asarray(vector))
 
 
-def take(array: Array, index: Array) -> Array:
+def take(array: Array, index: Array | np.ndarray | slice) -> Array:
     """`array[index]`, without the bounds checks that would double its cost."""
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

@@ -1,4 +1,8 @@
-"""Work through a batch in tiles: groups of members that lie along a last axis of lanes."""
+"""Work through a batch in tiles: groups of members that lie along a last axis of lanes.
+
+Each multiply-add of a small product is then one vector operation across the lanes. A member's
+record is the state of the work on it, and a turn is one piece of work on one tile.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,6 +16,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from .batches import Batch
 from .hardware.target import memory_bytes, on_cpu
+from .sparse import take
 
 Record = TypeVar("Record")
 
@@ -25,9 +30,9 @@ _INDEXED_BYTES = 2**32  # indices into a tile have 32 bits
 # An accelerator's tile shrinks at most twice, as each width is compiled, and by this factor. In the
 # narrowest, a member that takes a thousand times as long as the others then only doubles the work.
 _SHRINKS, _SHRINKAGE, _NARROWEST = 2, 32, 16
-_ALIKE = 2  # a tile is at least so full, and its members' lengths lie within this factor
+_ALIKE = 2  # a tile is at least 1 / _ALIKE full, and its members' lengths lie within this factor
 _MAX_VECTORISED_BYTES = 48 * 2**10  # a larger member fills the vector registers by itself
-_ANY_TURNS = 2**31 - 1
+_UNLIMITED = 2**31 - 1
 
 
 def lane_count(members: int, hot_bytes: int, total_bytes: int) -> int:
@@ -67,7 +72,7 @@ def select(batch: Batch, members: Int[Array | np.ndarray, " count"] | slice) -> 
             flat = np.r_[members] if isinstance(members, slice) else members
             rows = _broadcast_index(flat, shape, own)
         array = array.reshape(-1, *core)
-        return array[rows] if isinstance(array, np.ndarray) else _rows(array, rows)
+        return array[rows] if isinstance(array, np.ndarray) else take(array, rows)
 
     return batch.replace([*map(pick, batch.arrays, batch.shapes)])
 
@@ -80,10 +85,6 @@ def _broadcast_index(flat: Array | np.ndarray, shape: tuple, own: tuple) -> Arra
             index, stride = index + flat % size * stride, stride * size
         flat = flat // size
     return index
-
-
-def _rows(array: Array, rows: Array | np.ndarray | slice) -> Array:
-    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def tile_of(batch: Batch, members: Int[Array, " lanes"]) -> dict[str, PyTree]:
@@ -146,7 +147,7 @@ def update_in_tiles(
     record: Record,
     lanes: int,
     pending: Bool[Array, "*batch"] | Int[Array, "*batch"] | None = None,
-    most_turns: int | Array = _ANY_TURNS,
+    most_turns: int | Array = _UNLIMITED,
 ) -> Record:
     """Update a record of each member, again and again until that member is finished.
 
@@ -186,6 +187,7 @@ def _widths(lanes: int) -> list[int]:
 
 
 def _takes_one_turn(work: Callable, batch: Batch, record: PyTree) -> bool:
+    """Whether `work` returns a plain False, so that no lane can ever need another turn."""
     again, members = [], jnp.zeros(2, jnp.int32)
     jax.eval_shape(
         lambda: again.append(work(_record_tile(record, members), **tile_of(batch, members))[1])
@@ -194,7 +196,7 @@ def _takes_one_turn(work: Callable, batch: Batch, record: PyTree) -> bool:
 
 
 def _record_tile(record: Record, members: Int[Array, " lanes"]) -> Record:
-    return jax.tree.map(lambda leaf: _lanes_last(_rows(leaf, members)), record)
+    return jax.tree.map(lambda leaf: _lanes_last(take(leaf, members)), record)
 
 
 def _update_one_tile(
@@ -249,7 +251,7 @@ class _Queue(NamedTuple):
         count, lane = batch.size, jnp.arange(lanes, dtype=jnp.int32)
         taken = jnp.minimum(offered, lanes)
         # Spare lanes repeat real members, so they need no mask and are never slower.
-        members = _rows(self.members, self.wrap(self.head + jax.lax.rem(lane, taken)))
+        members = take(self.members, self.wrap(self.head + jax.lax.rem(lane, taken)))
         tile, again = work(_record_tile(self.record, members), **tile_of(batch, members))
         members, again = jnp.where(lane < taken, members, count), again & (lane < taken)
 
@@ -270,7 +272,7 @@ class _Queue(NamedTuple):
     def alike(self, lengths: Int[Array, " count"]) -> Int[Array, ""]:
         """How many members at the head take about as long as the first."""
         places = jnp.arange(len(lengths), dtype=jnp.int32)
-        own = _rows(lengths, _rows(self.members, self.wrap(self.head + places)))
+        own = take(lengths, take(self.members, self.wrap(self.head + places)))
         differs = (own > _ALIKE * own[0]) | (_ALIKE * own < own[0])
         return jnp.minimum(jnp.where(differs, places, len(places)).min(), self.waiting)
 
@@ -293,7 +295,7 @@ def _update_from_queue(
     def is_next(lanes: int, queue: _Queue) -> Array:
         """Whether this is the widest tile that would be full enough, or else the narrowest."""
         least = 1 if lanes == widths[-1] else lanes // _ALIKE
-        most = min((wider // _ALIKE for wider in widths if wider > lanes), default=_ANY_TURNS)
+        most = min((wider // _ALIKE for wider in widths if wider > lanes), default=_UNLIMITED)
         count = offered(queue)
         return unfinished(queue) & (count >= least) & (count < most)
 

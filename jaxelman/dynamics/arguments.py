@@ -46,8 +46,8 @@ def as_network(network: NetworkLike | object) -> AbstractNetwork:
         return network
     if not isinstance(network, HasStep):
         raise TypeError(
-            f"network is a {type(network).__name__}, but one with a step and a rest_state was "
-            "expected; see from_step, from_cell and from_torch"
+            f"network is a {type(network).__name__}, but a discrete-time network with a step and a "
+            "rest_state was expected; see from_step, from_cell and from_torch"
         )
     return from_step(jax.tree_util.Partial(type(network).step, network), network.rest_state)
 

@@ -24,10 +24,12 @@ _ALIKE = 8
 _FAR_TOO_SMALL = 32
 # In a larger state some entry is likely to be unlucky with the first product's signs.
 _FEW_ENTRIES = 4
-_GOLDEN_ANGLE = 2.399963  # its multiples give signs that no structure of a network shares
+GOLDEN_ANGLE = 2.399963  # its multiples give a pattern that no structure of a network shares
 
 
 class Tolerance(NamedTuple):
+    """A residual may be `atol + rtol * scale` in each entry."""
+
     rtol: float
     atol: float
 
@@ -36,9 +38,10 @@ class Tolerance(NamedTuple):
         return self.atol + self.rtol * size
 
     def emphasis(self, scales: State, size: Lanes) -> State:
-        """Weights of 1 or more: a residual is small enough if `peak(weights * it) <= at(size)`.
+        """The weight of each entry in the maximum norm. It is 1, or more for a small entry.
 
-        `size` is the state's largest entry, and `scales` come from `entry_scales`.
+        A residual is small enough if `peak(emphasis * residual) <= at(size)`, where `size` is the
+        state's largest entry. The `scales` come from `entry_scales`.
         """
         own = self.at(jnp.minimum(_ALIKE * scales, size))
         most = jnp.finfo(scales.dtype).eps ** -2  # for an entry of 0, if `atol` is 0 too
@@ -56,7 +59,7 @@ def entry_scales(push: Callable[[State], State], sizes: State) -> State:
 
     def spread(carry: tuple) -> tuple:
         count, scales, _ = carry
-        angles = _GOLDEN_ANGLE * places * (places + count.astype(sizes.dtype))
+        angles = GOLDEN_ANGLE * places * (places + count.astype(sizes.dtype))
         reached = abs(push(jnp.where(jnp.sin(angles) < 0, -scales, scales)))
         reached = jnp.minimum(reached, largest)
         far = reached > _FAR_TOO_SMALL * scales

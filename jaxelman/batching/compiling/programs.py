@@ -48,7 +48,11 @@ def program(
     donated: tuple[int, ...] = (),
     quickly: bool = False,
 ) -> jax.stages.Wrapped:
-    """`function(*static, ...)` under `jit`, with `compiler_options` if it is `tuned`."""
+    """`function(*static, ...)` under `jit`, with `compiler_options(quickly)` if it is `tuned`.
+
+    The `signature` only keeps programs apart in the cache. `donated` lists the traced arguments
+    whose memory the results may reuse.
+    """
     options = compiler_options(quickly) if tuned else None
     bound = functools.partial(function, *static)
     return jax.jit(bound, compiler_options=options, donate_argnums=donated)

@@ -85,13 +85,12 @@ def block_length(steps: int) -> int:
 
 def _fuse(drive: Drive, body: Callable, carry: PyTree, xs: PyTree, steps: int) -> tuple:
     # A body of many steps holds a loop of its own, which is fused instead.
-    if not (on_cpu() or _IN_FUSED_BODY.get() or steps > _FUSED_STEPS) and len(
-        jax.tree.leaves(xs)[0]
-    ):
-        lanes = max((a.shape[-1] for a in jax.tree.leaves(carry) if jnp.ndim(a) > 1), default=0)
-        if lanes >= _FEWEST_LANES:
-            with contextlib.suppress(NotByEntries):
-                return _TracedLoop(drive, body, carry, xs, EntryInterpreter(lanes), steps).run()
+    if on_cpu() or _IN_FUSED_BODY.get() or steps > _FUSED_STEPS:
+        return drive(body, carry, xs)
+    lanes = max((a.shape[-1] for a in jax.tree.leaves(carry) if jnp.ndim(a) > 1), default=0)
+    if lanes >= _FEWEST_LANES and len(jax.tree.leaves(xs)[0]):
+        with contextlib.suppress(NotByEntries):
+            return _TracedLoop(drive, body, carry, xs, EntryInterpreter(lanes), steps).run()
     return drive(body, carry, xs)
 
 

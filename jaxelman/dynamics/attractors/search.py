@@ -20,9 +20,9 @@ from ...batching.tiles import tile_of
 from ...core.results import Reason, Result
 from ...models.base import AbstractNetwork
 from ..arguments import as_tolerance, state_size
-from ..orbits.jobs import FlatOrbit, OrbitJob
+from ..orbits.jobs import OrbitJob
 from ..orbits.newton import cycle_scales, draft_cycle, zero_overflows
-from ..orbits.orbit import Orbit
+from ..orbits.orbit import FlatOrbit, Orbit
 from ..stability.multipliers import MultiplierJob, is_stable
 from ..system import PeriodicSystem
 from .attractor import Regime

@@ -39,8 +39,11 @@ def fixed_points(
     starts: PyTree | int | None = None,
     *,
     key: PRNGKeyArray | None = None,
+    progress: bool | None = None,
 ) -> FixedPoints | IfBatched:
     """Search for the states that a constant input leaves unchanged, and for slow points.
+
+    A slow point is a local minimum of the speed `|step(s, u) - s|` at which that is not zero.
 
     Args:
         network: Any discrete network.
@@ -48,6 +51,7 @@ def fixed_points(
         starts: States with any leading axes, such as `network.states(inputs)` gives, or how many
             to draw. By default 512 are drawn, or fewer for a large network.
         key: A JAX random key, for drawn starts. The default is `jax.random.key(0)`.
+        progress: By default a long call shows a bar on a terminal or in a notebook.
 
     Returns:
         The distinct `FixedPoints`, with their linearisations. A batch of inputs or networks gives
@@ -80,7 +84,8 @@ def fixed_points(
         fixed, slow = search(system, np.concatenate([typical, wide]) / system.units)
         return dataclasses.replace(_examine(system, fixed), slow=_examine(system, slow, True))
 
-    return for_each_member("fixed_points", one, network=(trace_network(network, u), None), u=(u, 1))
+    traced = trace_network(network, u)
+    return for_each_member("fixed_points", one, show=progress, network=(traced, None), u=(u, 1))
 
 
 def _within_limits(given: Starts | None, size: int) -> Starts:

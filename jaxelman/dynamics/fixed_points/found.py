@@ -2,8 +2,9 @@
 
 import dataclasses
 
+import jax
 import numpy as np
-from jaxtyping import Bool, Complex, Float, Int, PyTree
+from jaxtyping import ArrayLike, Bool, Complex, Float, Int, PyTree
 
 _ROWS_SHOWN = 32
 _ATTRACTORS = {1: "line attractor", 2: "plane attractor"}
@@ -11,7 +12,10 @@ _ATTRACTORS = {1: "line attractor", 2: "plane attractor"}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FixedPoints:
-    """The P fixed points that a search found, by their count of unstable directions.
+    """The P fixed points that a search found, in order of their count of unstable directions.
+
+    An index, a slice or a mask picks some of them. The result is a shorter list, so even that of
+    one point keeps its first axis.
 
     Attributes:
         points: Like the network's state, with a first axis of P.
@@ -32,6 +36,7 @@ class FixedPoints:
         ```python
         found = je.fixed_points(je.Elman.from_weights([[2.0]], [[1.0]]), [0.0])
         assert len(found) == 3 and np.isclose(found.multipliers[2, 0], 2) and not found.slow
+        assert len(found[found.unstable == 0]) == 2
         ```
     """
 
@@ -52,6 +57,15 @@ class FixedPoints:
 
     def __len__(self) -> int:
         return len(self.speed)
+
+    def __getitem__(self, index: ArrayLike | slice | list) -> "FixedPoints":
+        rows = np.atleast_1d(np.arange(len(self))[index])  # pyright: ignore
+        arrays = {
+            name: jax.tree.map(lambda array: array[rows], value)
+            for name, value in vars(self).items()
+            if name not in ("samples", "slow")
+        }
+        return dataclasses.replace(self, **arrays, samples=tuple(self.samples[k] for k in rows))
 
     def __repr__(self) -> str:
         if self.slow is None:

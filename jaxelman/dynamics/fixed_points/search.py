@@ -22,7 +22,8 @@ from .solvers import NEAR, ConstantInputMap, States, descend, linearise, newton
 _SLOW_STARTS = 32
 # Descents run into the same few valleys, so those that have met are merged after these iterations.
 _DESCENTS = 12, 12, 32
-# Further starts come from the points that are found, in a few rounds.
+# Further starts come from the points that are found, in a few rounds: the middles of the nearest
+# pairs, and these offsets along a point's slowest direction.
 _ROUNDS, _MOST_PAIRS, _MOST_PROBED, _PROBES = 3, 128, 32, (-0.3, -0.1, 0.1, 0.3)
 _MOST_COMPARED = 4096  # points whose distances are all taken at once
 _ERROR_MARGIN = 4  # at a triple root, the first-order error is a third of the true one
@@ -32,7 +33,7 @@ _BETWEEN = 0.382  # of the way from one point to another, which avoids any axis 
 _REACH = 2
 
 
-class Point(NamedTuple):
+class _FoundPoint(NamedTuple):
     """A fixed point, the error of each entry, and roughly the direction in which it is slowest."""
 
     state: Float[np.ndarray, " n"]
@@ -106,10 +107,10 @@ def _errors(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> Float[n
     return _ERROR_MARGIN * inverse * np.maximum(rounding, abs(residual))
 
 
-def _point(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> Point:
+def _point(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> _FoundPoint:
     errors = _errors(system, state)
     column = errors[:, abs(errors).max(0).argmax()]
-    return Point(state, abs(errors).sum(1), column / abs(column).max())
+    return _FoundPoint(state, abs(errors).sum(1), column / abs(column).max())
 
 
 def _is_fixed(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> bool:
@@ -122,7 +123,7 @@ class _FixedList:
 
     def __init__(self, system: ConstantInputMap):
         self.system = system
-        self.points: list[Point] = []
+        self.points: list[_FoundPoint] = []
 
     @property
     def states(self) -> States:
@@ -132,7 +133,7 @@ class _FixedList:
     def add(self, states: States) -> None:
         """Add those that are new. Rows of NaN are passed over."""
 
-        def others(point: Point, states: States) -> States:
+        def others(point: _FoundPoint, states: States) -> States:
             return states[(abs(states - point.state) > np.minimum(point.error, NEAR)).any(1)]
 
         states = states[_found(states)]

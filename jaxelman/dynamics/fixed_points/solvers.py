@@ -42,8 +42,11 @@ _NOISY = 256
 _LONGEST_NEWTON_STEP = 0.5  # of each entry's size; on trained GRUs, longer steps lose more starts
 _NEWTON_ITERATIONS = 20  # starts that converge at all mostly take ten
 _SHRINKING = 0.9  # Newton's steps shrink by 2/3 at a triple root, and at random within rounding
-_FIRST_DAMPING, _EASING, _CORRECTIONS = 1e-2, 4, 3
+_FIRST_DAMPING, _EASING = 1e-2, 4  # an accepted step divides the damping by the second
+_CORRECTIONS = 3  # the solves with one factorisation: the step itself, and two corrections
 _LEAST_GAIN = 1e-5  # of the squared speed, for an iteration to count as progress
+# Iterations in a row without progress that end a descent. The damping has by then grown by 2²⁸.
+_MOST_IDLE = 7
 _TYPICAL_ITERATIONS = 16
 _STARTS_IN_A_BLOCK = 16  # enough to hide the cost of a call, and few enough to share the cores
 _FLOPS_PER_CUBE = 8  # of one iteration, over n³: a Jacobian and its factors
@@ -77,7 +80,7 @@ def linearise(system: ConstantInputMap, state: Float[np.ndarray, " n"]) -> list[
 _linearise = bounded_jit()(ConstantInputMap.linearise)
 
 
-class Iterate(NamedTuple):
+class SolverIterate(NamedTuple):
     """Where a solver is. A start that is not finite is `done` from the outset."""
 
     state: Vector
@@ -97,7 +100,7 @@ def _sizes(state: Vector) -> Vector:
     return jnp.maximum(abs(state), 1)
 
 
-def _newton_iteration(system: ConstantInputMap, now: Iterate) -> Iterate:
+def _newton_iteration(system: ConstantInputMap, now: SolverIterate) -> SolverIterate:
     numbers = jnp.finfo(now.state.dtype)
     residual, jacobian, rounding = system.linearise(now.state)
     step = -jnp.linalg.solve(jacobian, residual)
@@ -118,7 +121,7 @@ def _newton_iteration(system: ConstantInputMap, now: Iterate) -> Iterate:
     )
 
 
-def _descent_iteration(system: ConstantInputMap, now: Iterate) -> Iterate:
+def _descent_iteration(system: ConstantInputMap, now: SolverIterate) -> SolverIterate:
     eps = jnp.finfo(now.state.dtype).eps
     residual, jacobian, rounding = system.linearise(now.state)
     damping = jnp.where(jnp.isinf(now.score), _FIRST_DAMPING, now.score)
@@ -139,7 +142,7 @@ def _descent_iteration(system: ConstantInputMap, now: Iterate) -> Iterate:
         state=jnp.where(accepted, state, now.state),
         score=jnp.maximum(damping, (16 * eps) ** 2),
         idle=idle,
-        done=is_fixed | (idle >= 7),  # the damping has by then grown by 2²⁸
+        done=is_fixed | (idle >= _MOST_IDLE),
     )
 
 
@@ -148,7 +151,7 @@ class _IterationJob(AbstractJob):
     """A member is a block of starts, each of which stops as soon as it is done."""
 
     name = "fixed_points"
-    iteration: Callable[[ConstantInputMap, Iterate], Iterate]
+    iteration: Callable[[ConstantInputMap, SolverIterate], SolverIterate]
     size: int
 
     @property
@@ -176,10 +179,10 @@ class _IterationJob(AbstractJob):
         return Work(ends, jnp.where(ends.goes_on.any(-1), 1, FINISHED))
 
     def _block(
-        self, system: ConstantInputMap, starts: Array, most: Array, paused: Iterate | None
-    ) -> Iterate:
-        def solve(*fields: Array) -> Iterate:
-            first = Iterate(*fields)
+        self, system: ConstantInputMap, starts: Array, most: Array, paused: SolverIterate | None
+    ) -> SolverIterate:
+        def solve(*fields: Array) -> SolverIterate:
+            first = SolverIterate(*fields)
             return jax.lax.while_loop(
                 lambda now: now.goes_on & (first.left - now.left < self.per_slice),
                 lambda now: self.iteration(system, now)._replace(left=now.left - 1),
@@ -189,11 +192,11 @@ class _IterationJob(AbstractJob):
         if paused is None:
             far, zero = jnp.full_like(starts[:, 0], jnp.inf), jnp.zeros(len(starts), most.dtype)
             done = ~jnp.isfinite(starts).all(1)
-            paused = Iterate(starts, jnp.nan * starts, far, far, zero, zero + most, done)
+            paused = SolverIterate(starts, jnp.nan * starts, far, far, zero, zero + most, done)
         ends = each_matrix(solve, *(field.T for field in paused))
-        return Iterate(*(field.T for field in ends))
+        return SolverIterate(*(field.T for field in ends))
 
-    def __call__(self, system: ConstantInputMap, starts: States, most: int) -> Iterate:
+    def __call__(self, system: ConstantInputMap, starts: States, most: int) -> SolverIterate:
         """Where each start ends, in NumPy arrays. Blocks of one shape compile once."""
         blocks = max(math.ceil(len(starts) / self.block), 1)
         padded = np.full((blocks * self.block, self.size), np.nan, system.units.dtype)

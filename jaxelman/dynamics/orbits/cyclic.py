@@ -21,7 +21,7 @@ _LOST_DIGITS = 1 / 6  # the share of the precision that a span's product may cos
 
 
 class _Front(NamedTuple):
-    """The equations up to step k, whose span began at step a."""
+    """What is left of the equations up to step k. The present span began at step a."""
 
     relation: Matrix  # [F E g] in `F v[a] + E v[0] = g`
     span: Matrix  # [P q] in `v[k] = P v[a] + q`

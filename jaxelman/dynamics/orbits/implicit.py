@@ -29,7 +29,8 @@ from ...core.results import fill_failures
 from ...models.base import AbstractNetwork
 from ...models.offers import is_built_in
 from ..tolerance import Tolerance
-from .jobs import FlatOrbit, OrbitJob
+from .jobs import OrbitJob
+from .orbit import FlatOrbit
 from .response import ResponseJob, as_rows, inexact_step, solved_rows, stand_ins, without_nan
 
 Cycles = Float[Array, "*batch period n"]
@@ -62,8 +63,11 @@ def _orbit_jvp(
     return found, FlatOrbit(states, outputs, jnp.zeros_like(found.residual), *flags)
 
 
-def shielded(tree: PyTree, success: Bool[Array, ""]) -> PyTree:
-    """Stop a failed member's gradients before they are added to those of shared arrays."""
+def shielded(tree: PyTree, success: Bool[Array, "*lanes"]) -> PyTree:
+    """Stop a failed member's gradients before they are added to those of shared arrays.
+
+    The tree is one member's, or a tile's.
+    """
 
     def shield(leaf: PyTree) -> PyTree:
         if not isinstance(leaf, jax.Array) or not jnp.issubdtype(leaf.dtype, jnp.inexact):

@@ -2,75 +2,48 @@
 
 Runs that share their weights first settle together (`minibatch.py`). Others get a few turns at
 settling in tiles (`settle.py`). The slow ones go on in narrower tiles.
-Those that do not settle get Newton's method on the whole cycle (`newton.py`), from several drafts.
+Those that do not settle get Newton's method on the whole cycle (`attempts.py`).
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, PyTree
 
 from ...batching.batches import Batch
 from ...batching.compiling.rows import for_rows
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work
 from ...batching.linalg import contracts, peak
 from ...batching.plan import PRODUCT_SPEEDUP, TilePlan, cost_of_steps, is_minibatch, plan_tiles
-from ...batching.tiles import each_member, update_in_tiles, where_lanes
+from ...batching.tiles import each_member, update_in_tiles
 from ...core.results import Reason
 from ...models.base import AbstractNetwork, flatten_state
 from ...models.offers import linear_loop
 from ..system import Cycle, Mask, PeriodicSystem, State, flat_step, linear_loops
 from ..tolerance import Tolerance
+from .attempts import Attempts, CycleSearch, Hint, all_finite, blanked
 from .minibatch import Minibatch
 from .newton import (
     MAX_DAMPED_STEPS,
     MAX_GLOBAL_STEPS,
     NewtonIterate,
-    close_cycle,
-    draft_cycle,
-    zero_overflows,
 )
+from .orbit import FlatOrbit
 from .settle import Schedule, Settling, take_turn
 
-_LONG_RUNS, _WHOLE_CYCLES = 1, 2
-# A typical network settles in about this many steps, and nearly all within the second number.
-_TYPICAL_STEPS, FIRST_STEPS = 32, 256
-FIRST_PERIODS = 8
+_LONG_RUNS, _WHOLE_CYCLES = 1, 2  # the stages
+_TYPICAL_STEPS = 32  # in which a typical network settles
+# Nearly all settle within this many steps or periods, whichever is longer.
+FIRST_STEPS, FIRST_PERIODS = 256, 8
 # The tile for long runs. It pays only if it is several times narrower than the first one.
 _NARROW_LANES, _NARROWER = 40, 3
 # A Newton step costs about this many plain steps, for each state and step of the cycle.
 _NEWTON_COST = 4
-# A guessed state says nothing of the rest of its cycle. The run from it suits a stable orbit, and
-# standing still suits an unstable one, so try both and something between.
-_GUESS_PULLS = (0.0, 1.0, 0.5)
-
-
-class FlatOrbit(NamedTuple):
-    """Each member's orbit, with a flat state. In a tile, lanes take the place of the batch axes."""
-
-    states: Float[Array, "..."]
-    outputs: PyTree
-    residual: Float[Array, "*batch"]
-    code: Int[Array, "*batch"]
-    success: Bool[Array, "*batch"]
-    settled: Bool[Array, "*batch"]
-
-
-class _Attempts(NamedTuple):
-    """Where a member is among its attempts at Newton's method."""
-
-    count: Array
-    going: Array
-    # An attempt that is too long for a slice is resumed from here, after `steps` steps.
-    paused: NewtonIterate | None
-    steps: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,15 +59,21 @@ class OrbitJob(AbstractJob):
     tolerance: Tolerance
     max_periods: int
     restarts: int
-    hint: Literal["rest", "start", "guess", "cycle"]
+    hint: Hint
     settled_only: bool = False
     accepts_singular: bool = False  # a closed cycle is a success even if it is not isolated
-    sliced: bool = True
+    sliced: bool = True  # False inside a caller's `jit`, where the job never pauses
 
     @property
     def follows_run(self) -> bool:
         """Whether the orbit wanted is the one that a run reaches, not the one near the hint."""
         return self.hint in ("rest", "start")
+
+    @property
+    def _search(self) -> CycleSearch:
+        return CycleSearch(
+            self.tolerance, self.hint, self.follows_run, self.restarts, self.accepts_singular
+        )
 
     def as_one_program(self) -> Self:
         return dataclasses.replace(self, sliced=False)
@@ -116,7 +95,7 @@ class OrbitJob(AbstractJob):
         settle = self._settle_together if self._is_minibatch(batch) else self._settle_in_tiles
         run, states, outputs = settle(batch)
         zeros = jnp.zeros(batch.shape, jnp.int32)
-        attempts = _Attempts(zeros, ~run.found, self._unstarted_attempt(batch), zeros)
+        attempts = Attempts(zeros, ~run.found, self._unstarted_attempt(batch), zeros)
         return _after_settling(run, states, outputs, attempts)
 
     def _settle_together(self, batch: Batch) -> tuple[Settling, Array, PyTree]:
@@ -141,7 +120,7 @@ class OrbitJob(AbstractJob):
         runs = Minibatch(step, self.period, self.tolerance, is_linear=False)
         settled = runs.settle(start, periods, leaves_stragglers=self.sliced)
         last_outputs = jax.tree.map(lambda y: jnp.moveaxis(y[:, -1], 0, -1), settled.outputs)
-        found = settled.found & _finite(last_outputs)
+        found = settled.found & all_finite(last_outputs)
         if (loop := linear_loop(network)) is not None:
             found &= contracts(loop[..., None])
         if self.hint == "rest":
@@ -197,9 +176,11 @@ class OrbitJob(AbstractJob):
         return Settling.at(state), states, outputs
 
     def _long_runs(self, batch: Batch, work: Work) -> Work:
-        is_over = self._first_periods(batch) == self.max_periods
-        is_over = not self.sliced if self._is_minibatch(batch) else is_over
-        if is_over or not self.follows_run:
+        if self._is_minibatch(batch):
+            runs_are_over = not self.sliced
+        else:
+            runs_are_over = self._first_periods(batch) == self.max_periods
+        if runs_are_over or not self.follows_run:
             return work  # no member waits for this stage
         plan = self._narrow(plan_tiles(batch, self.size, self.period))
         (run, attempts), schedule = work.notes, self._schedule(plan)
@@ -221,13 +202,13 @@ class OrbitJob(AbstractJob):
         system = PeriodicSystem.of(network, inputs)
         schedule = schedule._replace(turn=min(schedule.turn, limit))
         run, states, outputs = take_turn(system, record[0], self.tolerance, schedule)
-        found = run.found & _finite(jax.tree.map(lambda y: y[-1], outputs))
+        found = run.found & all_finite(jax.tree.map(lambda y: y[-1], outputs))
         if (loops := linear_loops(network)) is not None:
             # An input that misses a resonance settles all the same, so only Newton's method can
             # see that the orbit is not isolated.
             found &= contracts(loops)
         if not self.follows_run:
-            drafted = self._draft(system, run.state, hint, jnp.zeros_like(run.periods))
+            drafted = self._search.draft(system, run.state, hint, jnp.zeros_like(run.periods))
             found &= _is_beside(system, states, drafted, run.emphasis, self.tolerance)
             run = run._replace(going=jnp.zeros_like(run.going))
         return (run._replace(found=found), states, outputs), run.going & (run.periods < limit)
@@ -236,9 +217,9 @@ class OrbitJob(AbstractJob):
         """Say why each run did not settle."""
 
         def explain(orbit: FlatOrbit, **tile: PyTree) -> tuple[FlatOrbit, bool]:
-            causes = [~_finite(tile), ~_finite((orbit.residual, orbit.outputs))]
+            causes = [~all_finite(tile), ~all_finite((orbit.residual, orbit.outputs))]
             code = jnp.select(causes, [Reason.invalid, Reason.diverged], Reason.not_converged)
-            states, outputs = _blank((orbit.states, orbit.outputs), orbit.success)
+            states, outputs = blanked((orbit.states, orbit.outputs), orbit.success)
             return orbit._replace(states=states, outputs=outputs, code=code.astype(jnp.int8)), False
 
         lanes = plan_tiles(batch, self.size, self.period).lanes
@@ -267,7 +248,7 @@ class OrbitJob(AbstractJob):
     def _whole_cycles(self, batch: Batch, work: Work) -> Work:
         plan, most, in_slice = self._newton_plan(batch)
         run, attempts = work.notes
-        attempt = functools.partial(self._attempt, min(most, in_slice), most)
+        attempt = functools.partial(self._search.attempt, min(most, in_slice), most)
         turns = max(in_slice // most, 1) if self.sliced else 2**30
         record = work.answer, run, attempts
         answer, run, attempts = update_in_tiles(
@@ -276,88 +257,8 @@ class OrbitJob(AbstractJob):
         stage = jnp.where(attempts.going, _WHOLE_CYCLES, FINISHED).astype(jnp.int8)
         return Work(answer, stage, (run, attempts))
 
-    def _attempt(
-        self,
-        steps: int,
-        most_steps: int,
-        record: tuple[FlatOrbit, Settling, _Attempts],
-        network: AbstractNetwork,
-        inputs: Array,
-        hint: Array | None = None,
-    ) -> tuple[tuple[FlatOrbit, Settling, _Attempts], Mask]:
-        """Take `steps` steps of each lane's present attempt, and judge those that end."""
-        best, run, attempts = record
-        system = PeriodicSystem.of(network, inputs)
-        drafted = self._draft(system, run.state, hint, attempts.count)
-        start = NewtonIterate.at(drafted)
-        if attempts.paused is not None:
-            start = where_lanes(attempts.steps > 0, attempts.paused, start)
-        end = close_cycle(system, start, self.tolerance, steps, globalised=self.follows_run)
-        taken = attempts.steps + steps
-        pauses = (end.code == Reason.not_converged) & (taken < most_steps)
 
-        valid = _finite((network, inputs, hint))
-        # The run itself had stopped moving, and only waited for this test.
-        stopped = (attempts.count == 0) & (run.gap <= self.tolerance.at(peak(drafted)))
-        stopped &= jnp.isfinite(peak(run.state)) & self.follows_run
-        new = self._judge(system, end, valid, escaped=~jnp.isfinite(run.gap), settled=stopped)
-        if hint is not None and self.hint == "guess":
-            distance, least = (
-                peak((orbit.states[0] - hint) * run.emphasis) for orbit in (new, best)
-            )
-            better = ~best.success | (distance < least)
-            is_exact = distance <= self.tolerance.at(peak(hint))
-            again = (attempts.count + 1 < len(_GUESS_PULLS)) & ~is_exact
-        else:
-            better = True
-            again = ~new.success & ~stopped & (attempts.count < self.restarts) & self.follows_run
-        attempts = _Attempts(
-            count=attempts.count + ~pauses,
-            going=pauses | (again & valid),
-            paused=None if attempts.paused is None else end,
-            steps=jnp.where(pauses, taken, 0),
-        )
-        return (where_lanes(better & ~pauses, new, best), run, attempts), attempts.going
-
-    def _draft(
-        self, system: PeriodicSystem, state: State, hint: Array | None, attempt: Array
-    ) -> Cycle:
-        """The cycle from which each lane's Newton iteration starts."""
-        if hint is not None and self.hint == "cycle":
-            return jnp.broadcast_to(hint, (self.period, *state.shape))
-        if hint is not None and self.hint == "guess":
-            pull = jnp.array(_GUESS_PULLS, state.dtype)[attempt]
-            return draft_cycle(system, jnp.broadcast_to(hint, state.shape), pull)
-        factors, pulls = (jnp.asarray(draws, state.dtype) for draws in self._restart_draws())
-        return draft_cycle(system, zero_overflows(state) * factors[:, attempt], pulls[attempt])
-
-    def _restart_draws(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each attempt, factors on the run's last state and a pull. All members share them."""
-        draws = np.random.default_rng(0).uniform(size=(self.size + 1, self.restarts + 1))
-        factors, pulls = 2 * draws[:-1] - 1, draws[-1]
-        factors[:, :1], pulls[:1] = 1, 0  # first the run itself
-        factors[:, 1:2], pulls[1:2] = 0, 0.5  # then a run that is held near the origin
-        return factors, pulls
-
-    def _judge(
-        self, system: PeriodicSystem, end: NewtonIterate, valid: Mask, escaped: Mask, settled: Mask
-    ) -> FlatOrbit:
-        outputs = system.step_all(end.cycle)[1]
-        singular = end.code == Reason.singular
-        solved = (end.code == Reason.success) | (singular & end.closed & self.accepts_singular)
-        success = solved & valid & _finite(outputs)
-        code = jnp.select(
-            [~valid, success, singular, escaped | solved],
-            [Reason.invalid, Reason.success, Reason.singular, Reason.diverged],
-            Reason.not_converged,
-        )
-        states, outputs = _blank((end.cycle, outputs), success)
-        return FlatOrbit(
-            states, outputs, end.residual, code.astype(jnp.int8), success, settled & success
-        )
-
-
-def _after_settling(run: Settling, states: Array, outputs: PyTree, attempts: _Attempts) -> Work:
+def _after_settling(run: Settling, states: Array, outputs: PyTree, attempts: Attempts) -> Work:
     code = jnp.where(run.found, Reason.success, Reason.not_converged).astype(jnp.int8)
     stage = jnp.select([run.found, run.going], [FINISHED, _LONG_RUNS], _WHOLE_CYCLES)
     answer = FlatOrbit(states, outputs, run.residual, code, run.found, run.found)
@@ -379,17 +280,3 @@ def _is_beside(
     defect = abs((following - jnp.roll(drafted, -1, 0)) * emphasis).sum((0, 1))
     is_same = peak((drafted - orbit) * emphasis) <= 8 * tolerance.at(peak(orbit))
     return (4 * curvature <= defect) | is_same
-
-
-def _finite(tile: PyTree) -> Mask:
-    floats = (leaf for leaf in jax.tree.leaves(tile) if eqx.is_inexact_array(leaf) and leaf.size)
-    return jnp.isfinite(sum(map(peak, floats), jnp.zeros(1)))
-
-
-def _blank(tile: PyTree, keep: Mask) -> PyTree:
-    def blank(leaf: Array) -> Array:
-        return jnp.where(
-            keep, leaf, jnp.nan if eqx.is_inexact_array(leaf) else jnp.zeros_like(leaf)
-        )
-
-    return jax.tree.map(blank, tile)

@@ -1,7 +1,8 @@
 """Settle runs that share their weights, all together, so that each step is one matrix product.
 
-A ring holds each run's last period. So a run ends as soon as it meets its own track, in the middle
-of a period too. Slow runs jump ahead (`relaxation.py`). No Jacobian is formed.
+A ring buffer holds each run's last period, its track. A run ends as soon as its state agrees with
+that of one period before, in the middle of a period too. Slow runs jump ahead at the end of a lap,
+which is one period or a few short ones (`relaxation.py`). No Jacobian is formed.
 """
 
 import functools
@@ -22,12 +23,13 @@ Flags = Bool[Array, " members"]
 
 # A jump breaks the track for a whole lap, so it is no gain within this many laps of the end.
 _SOON = 0.75
-_ROUNDINGS = 8  # a gap of so few cannot shrink further
+_ROUNDINGS = 8  # a gap of this many rounding errors cannot shrink further
 _SAMPLES = 6  # of the period's states; an entry is unlikely to be small in all by chance
-# A verdict stands if no entry turns out to need more than this times the emphasis that it had.
+# A run counts as settled only if no entry turns out to need this times the weight that it had.
 _EMPHASIS_SLACK = 16
 # The last few runs may take this many times as long as the others did. Then they go on in a tile.
 _FEW, _PATIENCE = 1 / 8, 8
+_MOST_STEPS = 2**27  # so that the 32-bit counters cannot overflow
 
 
 class Settled(NamedTuple):
@@ -58,7 +60,7 @@ class Minibatch(NamedTuple):
     """Runs under `step(states, k) -> (states, outputs)`, where k is the step within the period.
 
     Attributes:
-        is_linear: See `Relaxation`.
+        is_linear: Then there is only one orbit, so a jump may be of any length.
         backwards: The runs go through the period from its last step to its first.
     """
 
@@ -70,7 +72,7 @@ class Minibatch(NamedTuple):
 
     @property
     def lap(self) -> int:
-        """In steps."""
+        """The length of a lap, in steps."""
         return self.period * math.ceil(LAP_STEPS / self.period)
 
     @property
@@ -78,6 +80,8 @@ class Minibatch(NamedTuple):
         return self.period >= 2 * LAP_STEPS
 
     def settle(self, start: States, most_periods: int, leaves_stragglers: bool = False) -> Settled:
+        """Run until all have settled. If it `leaves_stragglers`, the last few may not."""
+
         def run_lap(runs: _Runs) -> _Runs:
             runs = self._run_lap(runs)
             if not leaves_stragglers:
@@ -103,7 +107,7 @@ class Minibatch(NamedTuple):
         outputs = jax.eval_shape(lambda: self.step(start, jnp.int32(0))[1])
         runs = _Runs(
             steps=jnp.int32(0),
-            most_steps=jnp.int32(min(most_periods * self.period, 2**27)),
+            most_steps=jnp.int32(min(most_periods * self.period, _MOST_STEPS)),
             state=start,
             ring=jax.tree.map(blank, (jax.typeof(start), outputs)),
             emphasis=jnp.ones_like(start),
@@ -209,10 +213,10 @@ class Minibatch(NamedTuple):
         change = runs.state - self._track(runs)
         gap = _peak(change * emphasis)
         closed = (gap <= self.tolerance.at(size)) & jnp.isfinite(change.sum(1))
-        unfairness = _peak(emphasis / runs.emphasis)
-        found = runs.ready & closed & ((unfairness <= _EMPHASIS_SLACK) | (gap == 0))
+        underweight = _peak(emphasis / runs.emphasis)
+        found = runs.ready & closed & ((underweight <= _EMPHASIS_SLACK) | (gap == 0))
         # A run that fails twice under the right emphasis closes only after several periods.
-        has_chance = (unfairness > 2) | ~runs.was_refused
+        has_chance = (underweight > 2) | ~runs.was_refused
         again = runs.ready & ~found & has_chance & jnp.isfinite(change.sum(1))
         runs = runs._replace(
             emphasis=emphasis,

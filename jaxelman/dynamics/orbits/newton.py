@@ -73,9 +73,9 @@ def cycle_scales(system: PeriodicSystem, cycle: Cycle, sizes: State) -> State:
     return entry_scales(push, sizes)
 
 
-class _Point(NamedTuple):
+class _Trial(NamedTuple):
     cycle: Cycle
-    defect: Cycle
+    defect: Cycle  # step(s[k], u[k]) - s[k + 1]
     stride: Lanes
 
 
@@ -86,7 +86,10 @@ def close_cycle(
     steps: int = MAX_DAMPED_STEPS,
     globalised: bool = False,
 ) -> NewtonIterate:
-    """Correct each cycle by up to `steps` Newton steps, until it is an orbit."""
+    """Correct each cycle by up to `steps` Newton steps, until it is an orbit.
+
+    If `globalised`, the steps are those of the global Newton method, and otherwise damped ones.
+    """
 
     def defect_of(cycle: Cycle) -> Cycle:
         return system.step_all(cycle)[0] - jnp.roll(cycle, -1, 0)
@@ -121,7 +124,7 @@ def close_cycle(
         count, *_, code = carry
         return (count < steps) & jnp.any(code == Reason.not_converged)
 
-    first = _Point(start.cycle, defect_of(start.cycle), start.stride)
+    first = _Trial(start.cycle, defect_of(start.cycle), start.stride)
     _, end, closed, code = jax.lax.while_loop(
         unfinished, newton, (0, first, start.closed, start.code)
     )
@@ -130,11 +133,11 @@ def close_cycle(
 
 def _damped_step(
     defect_of: Callable[[Cycle], Cycle],
-    old: _Point,
+    old: _Trial,
     correction: Cycle,
     direction: Array | int,
     active: Mask,
-) -> _Point:
+) -> _Trial:
     """Take the whole correction, or else a share so short that the linear model holds."""
     length, defect = _length(correction), _length(old.defect)
     longest = jnp.minimum(_MOST_STRIDE_GROWTH * old.stride, 1 + _length(old.cycle))
@@ -144,7 +147,7 @@ def _damped_step(
         count, new, pending = carry
         share = jnp.where(count == 0, 1, first_share * jnp.exp2(1 - count).astype(length.dtype))
         cycle = old.cycle + share * correction
-        trial = _Point(cycle, defect_of(cycle), abs(share) * length)
+        trial = _Trial(cycle, defect_of(cycle), abs(share) * length)
         misfit = _length(trial.defect - (1 - share) * old.defect)
         accepted = misfit <= jnp.where(count == 0, _WHOLE_MISFIT, _SHARE_MISFIT) * defect
         new = where_lanes(pending, trial, new)

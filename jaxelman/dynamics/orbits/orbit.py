@@ -1,13 +1,26 @@
-"""The result of `periodic_orbit`."""
+"""The result of `periodic_orbit`, and the form in which its solvers return it."""
+
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ...batching.batches import take_members
 from ...core.checks import is_concrete
 from ...core.results import Result
+
+
+class FlatOrbit(NamedTuple):
+    """Each member's orbit, with a flat state. In a tile, lanes take the place of the batch axes."""
+
+    states: Float[Array, "..."]
+    outputs: PyTree
+    residual: Float[Array, "*batch"]
+    code: Int[Array, "*batch"]
+    success: Bool[Array, "*batch"]
+    settled: Bool[Array, "*batch"]
 
 
 class Orbit(eqx.Module):

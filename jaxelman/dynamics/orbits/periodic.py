@@ -5,6 +5,7 @@ from jaxtyping import ArrayLike, PyTree
 from ...batching.batches import Batch
 from ...batching.hardware.shards import on_own_devices
 from ...batching.jobs import run
+from ...batching.sparse import MAX_DENSE
 from ...core.checks import as_count, float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...core.fields import construct
@@ -18,6 +19,7 @@ from .orbit import Orbit
 
 # Long enough for time constants of 300 steps. Shooting catches most slower runs.
 _RUN_STEPS, _MIN_RUN_PERIODS = 8192, 64
+_MOST_PERIODS = 2**28  # so that the 32-bit counters cannot overflow
 # Restarts are cheap in a small network, and seldom help in a large one.
 _RESTARTS, _RESTART_WORK = 8, 200_000
 
@@ -40,7 +42,7 @@ def periodic_orbit(
 ) -> Orbit:
     """Find states with `step(states[k], inputs[k]) = states[k + 1]` all around a cycle.
 
-    With no hint, this is the orbit that the network reaches from rest. If that run does not
+    By default this is the orbit that the network reaches from its rest state. If that run does not
     settle, it is any orbit of the input's period, often an unstable one. Derivatives are implicit.
 
     Args:
@@ -49,13 +51,13 @@ def periodic_orbit(
         guess: A state near `states[0]` of the orbit that you want, stable or not.
         cycle: A guess for all of `states`, which is safer for a long unstable orbit.
         start: A state to run from in place of rest. It makes a good warm start.
-        rtol: Each entry of the state closes to `atol + rtol * scale`, on a scale of its own. The
-            default is 1e-12, or 2e-6 in float32.
+        rtol: Each entry of the state closes to within `atol + rtol * scale`, where the scale is
+            that entry's typical size. The default is 1e-12, or 2e-6 in float32.
         atol: The default is 1e-24, or 1e-12 in float32.
         max_periods: How long a run is followed. The default is 8192 steps or 64 periods,
             whichever is longer.
         restarts: How many more starts Newton's method gets where the run does not settle. The
-            default is `200_000 // (period * n**3)`, but at most 8.
+            default is 8 for a small network, and falls to 0 as it or the period grows.
         settled_only: Give up where the run does not settle. In a large network the search for an
             unstable orbit takes far longer than everything else.
         fill: What a failed member holds in place of NaN. Use 0.0 in a loss.
@@ -79,8 +81,10 @@ def periodic_orbit(
         raise ValueError(f"settled_only follows a run, so it takes start, not {next(iter(hints))}")
     network = as_network(network)
     if hints.keys() - {"start"}:
-        require_dense_jacobian("a guess or cycle", network, "a stable orbit needs only a start")
-    settled_only = settled_only or is_large_and_sparse(network)  # Newton's method is dense
+        require_dense_jacobian("a guess or cycle", network, "for a stable orbit, pass start")
+    size = state_size(network)
+    if size > MAX_DENSE and is_large_and_sparse(network):
+        settled_only = True  # Newton's method needs dense Jacobians
     dtype = float_dtype(network, inputs, hints)
     # Binding a module's method, or calling its class, costs as much as solving a small network.
     kind = type(network)
@@ -92,16 +96,13 @@ def periodic_orbit(
         arguments["hint"] = kind.as_state(network, name, hint, dtype, axes), 1 + len(axes)
     if max_periods is None:
         max_periods = max(_RUN_STEPS // period, _MIN_RUN_PERIODS)
-    size = state_size(network)
     if restarts is None:
-        restarts = min(  # Restarts are cheap in a small network, and seldom help in a large one.
-            _RESTARTS, _RESTART_WORK // (period * size**3)
-        )
+        restarts = min(_RESTARTS, _RESTART_WORK // (period * size**3))
     job = OrbitJob(
         size,
         period,
         as_tolerance(rtol, atol, dtype),
-        as_count("max_periods", max_periods),
+        min(as_count("max_periods", max_periods), _MOST_PERIODS),
         as_count("restarts", restarts, 0),
         next(iter(hints), "rest"),  # pyright: ignore[reportArgumentType]
         bool(settled_only),

@@ -32,7 +32,7 @@ from .minibatch import Minibatch
 from .newton import NewtonIterate, close_cycle
 from .settle import Schedule, Settling, shooting_cost, take_turn
 
-_WHOLE_CYCLES = 1
+_WHOLE_CYCLES = 1  # the one stage: Newton's method, for a response that does not settle
 
 
 def inexact_step(network: AbstractNetwork, state: Array, u: Array) -> tuple[Array, list[Array]]:
@@ -58,6 +58,7 @@ def stand_ins(cycles: list[Array], success: Bool[Array, " members"]) -> list[Arr
 def solved_rows(
     rows: list[Array], solved: Bool[Array, " rows"], others: list[Array]
 ) -> list[Array]:
+    """The rows, with the `stand_ins` in place of those that are not solved."""
     return [jnp.where(solved[:, None], *pair) for pair in zip(rows, others, strict=True)]
 
 
@@ -101,6 +102,7 @@ class ResponseJob(AbstractJob):
         return self._in_tiles(batch)
 
     def _together(self, batch: Batch) -> Work:
+        """Settle the responses of members that share their weights, as a `Minibatch`."""
         network, each = each_member(batch, shared="network")
         inputs, states, success = each["inputs"], each["states"], each["success"]
 
@@ -129,18 +131,11 @@ class ResponseJob(AbstractJob):
         def step(vectors: Array, k: Array) -> tuple[Array, None]:
             return members(vectors, *at_step(k)), None
 
-        runs = Minibatch(
-            step,
-            self.period,
-            self.tolerance,
-            is_linear=True,
-            backwards=self.adjoint,
-        )
+        runs = Minibatch(step, self.period, self.tolerance, is_linear=True, backwards=self.adjoint)
         settled = runs.settle(jnp.zeros_like(states[:, 0]), self.max_periods)
-        responses = settled.states
         stage = jnp.where(settled.found | ~success, FINISHED, _WHOLE_CYCLES).astype(jnp.int8)
         return Work(
-            responses.reshape(*batch.shape, self.period, self.size), stage.reshape(batch.shape)
+            settled.states.reshape(*batch.shape, self.period, self.size), stage.reshape(batch.shape)
         )
 
     def _in_tiles(self, batch: Batch) -> Work:

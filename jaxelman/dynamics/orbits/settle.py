@@ -40,7 +40,7 @@ _LEAST_JUMPING_SIZE = 9
 _OVERTIME = 3
 # A margin for the error of an estimated rate of convergence.
 _RATE_MARGIN = 1.2
-# A verdict stands if no entry turns out to need more than this times the emphasis that it had.
+# A run counts as settled only if no entry turns out to need this times the weight that it had.
 _EMPHASIS_SLACK = 4
 
 
@@ -68,7 +68,7 @@ class Schedule(NamedTuple):
     total: int
     turn: int  # the longest turn
     before_shooting: int | None  # None if shooting would take too long
-    is_linear: bool = False  # see `Relaxation`
+    is_linear: bool = False  # then there is only one orbit, so a jump may be of any length
 
     @classmethod
     def of(cls, plan: TilePlan, size: int, period: int, total: int) -> Self:
@@ -96,20 +96,22 @@ def take_turn(
     may_shoot = (
         None if schedule.before_shooting is None else spent + budget >= schedule.before_shooting
     )
-    start = _Iterate(run.state, run.gap, jnp.zeros_like(run.found), jnp.int32(0))
+    start = _RunInTurn(run.state, run.gap, jnp.zeros_like(run.found), jnp.int32(0))
     last = turn.take(start, may_shoot)
 
     state, gap, found, periods = last.end
     periods = run.periods + periods
     allowed = tolerance.at(peak(state))
     came_back = peak((last.states[0] - run.state) * last.emphasis) <= allowed
-    stuck = (came_back & last.fair) | (gap == 0) | ~jnp.isfinite(state).any(0)
+    stuck = (came_back & last.well_scaled) | (gap == 0) | ~jnp.isfinite(state).any(0)
     going = ~found & ~stuck & (periods < schedule.total)
     run = Settling(state, last.emphasis, gap, last.residual, periods, found, going)
     return run, last.states, last.outputs
 
 
-class _Iterate(NamedTuple):
+class _RunInTurn(NamedTuple):
+    """A run within a turn."""
+
     state: State
     gap: Lanes
     ready: Mask  # one more period should close the orbit
@@ -117,20 +119,24 @@ class _Iterate(NamedTuple):
 
 
 # The last part says whether most runs will end sooner than they would by shooting.
-_Relaxing = tuple[_Iterate, Jumps, Array]
+_Relaxing = tuple[_RunInTurn, Jumps, Array]
 
 
 class _LastPeriod(NamedTuple):
-    end: _Iterate  # `ready` marks the orbits that were found
+    """The period that ends a turn, with what was recorded and measured on it."""
+
+    end: _RunInTurn  # `ready` marks the orbits that were found
     states: Cycle
     outputs: PyTree
     emphasis: State
     residual: Lanes
-    fair: Mask  # the turn's norm gave each entry about the emphasis that it needs
+    well_scaled: Mask  # the turn's norm gave each entry about the weight that it needs
     closed: Mask  # the period's ends meet, though perhaps at an orbit that is not isolated
 
 
 class _Shot(NamedTuple):
+    """An iterate of Newton shooting."""
+
     state: State
     length: Lanes  # of the last step
     bend: Lanes  # how much the period map's derivative was seen to change on the way
@@ -159,8 +165,8 @@ class _Turn(NamedTuple):
     def norm(self, change: State) -> Lanes:
         return peak(change * self.emphasis)
 
-    def take(self, start: _Iterate, may_shoot: Bool[Array, ""] | None) -> _LastPeriod:
-        def attempt(run: _Iterate, limit: Array) -> _LastPeriod:
+    def take(self, start: _RunInTurn, may_shoot: Bool[Array, ""] | None) -> _LastPeriod:
+        def attempt(run: _RunInTurn, limit: Array) -> _LastPeriod:
             run, slowness = (
                 self.relax(run, limit) if self.jumps else (self.iterate(run, limit), 1.0)
             )
@@ -185,20 +191,20 @@ class _Turn(NamedTuple):
         blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
         return jax.lax.while_loop(unfinished, early_attempt, blank._replace(end=start))
 
-    def iterate(self, run: _Iterate, limit: Int[Array, ""]) -> _Iterate:
+    def iterate(self, run: _RunInTurn, limit: Int[Array, ""]) -> _RunInTurn:
         """Iterate the period map until most runs are ready, or up to `limit` periods."""
         steps, block = self.system.period, block_length(self.system.period)
         stride = jnp.maximum(limit // _STEPS_PER_CHECK, max(block, _STEPS_PER_CHECK // steps))
         stride -= stride % block
 
-        def go_on(run: _Iterate) -> _Iterate:
+        def go_on(run: _RunInTurn) -> _RunInTurn:
             count = jnp.minimum(stride, limit - run.periods)
             pair = repeat(count, self._next_pair, (run.state, run.state), steps)
             return self._checked(run, *pair, count, slowness=None)
 
         return jax.lax.while_loop(lambda run: (run.periods < limit) & _busy(run), go_on, run)
 
-    def relax(self, run: _Iterate, limit: Int[Array, ""]) -> tuple[_Iterate, Lanes]:
+    def relax(self, run: _RunInTurn, limit: Int[Array, ""]) -> tuple[_RunInTurn, Lanes]:
         """`iterate` with jumps. Also return how far each orbit may be, in moves of one period."""
         size, steps = len(run.state), self.system.period
         lap = math.ceil(LAP_STEPS / steps)
@@ -231,8 +237,13 @@ class _Turn(NamedTuple):
         return pair[1], self.system.advance(pair[1])
 
     def _checked(
-        self, run: _Iterate, before: State, state: State, count: Array | int, slowness: Lanes | None
-    ) -> _Iterate:
+        self,
+        run: _RunInTurn,
+        before: State,
+        state: State,
+        count: Array | int,
+        slowness: Lanes | None,
+    ) -> _RunInTurn:
         """The run `count` periods later, the last of which went from `before` to `state`."""
         gap = self.norm(state - before)
         # A run may be at rounding when first seen. Then only the way it came shows the decay.
@@ -242,9 +253,9 @@ class _Turn(NamedTuple):
             rate = jnp.maximum(rate, 1 - 1 / slowness)
         # The geometric series of the gaps after one more period is within the tolerance.
         near = _RATE_MARGIN * gap * rate < self.tolerance.at(peak(state)) * (1 - rate)
-        return _Iterate(state, gap, run.ready | near, run.periods + count)
+        return _RunInTurn(state, gap, run.ready | near, run.periods + count)
 
-    def shoot(self, run: _Iterate, wanted: Mask) -> _Iterate:
+    def shoot(self, run: _RunInTurn, wanted: Mask) -> _RunInTurn:
         """Newton steps with one Jacobian, kept where they agree with where the run is going."""
         eye = identity(len(run.state), run.state)
         end, monodromy = self.system.monodromy(run.state)
@@ -282,7 +293,7 @@ class _Turn(NamedTuple):
         kept = shot.arrived & contracts(widened)
         return run._replace(state=jnp.where(kept, shot.state, run.state), ready=run.ready | kept)
 
-    def close(self, run: _Iterate, slowness: Lanes | float) -> _LastPeriod:
+    def close(self, run: _RunInTurn, slowness: Lanes | float) -> _LastPeriod:
         """Record one period, and judge it by its true residual."""
         end, states, outputs = self.system.record(run.state)
         # Two states give the orbit's size cheaply, and never overstate it.
@@ -295,20 +306,23 @@ class _Turn(NamedTuple):
         emphasis, allowed = self.tolerance.emphasis(scales, size), self.tolerance.at(size)
         gap = peak(change * emphasis)
         closed = (gap <= allowed) & jnp.isfinite(allowed)
-        fair = peak(emphasis / self.emphasis) <= _EMPHASIS_SLACK
+        well_scaled = peak(emphasis / self.emphasis) <= _EMPHASIS_SLACK
         shrinks = gap < allowed * jnp.minimum(1 - self.norm(change) / run.gap, 1 / slowness)
-        found = closed & (fair | (gap == 0)) & (run.ready | shrinks)
-        end = _Iterate(end, gap, found, run.periods + 1)
-        return _LastPeriod(end, states, outputs, emphasis, peak(change), fair, closed | ~fair)
+        found = closed & (well_scaled | (gap == 0)) & (run.ready | shrinks)
+        end = _RunInTurn(end, gap, found, run.periods + 1)
+        return _LastPeriod(
+            end, states, outputs, emphasis, peak(change), well_scaled, closed | ~well_scaled
+        )
 
 
 def _dot(state: State, other: State) -> Lanes:
     return matvec(state[None], other)[0]
 
 
-def _busy(run: _Iterate) -> Bool[Array, ""]:
+def _busy(run: _RunInTurn) -> Bool[Array, ""]:
     return _many(~run.ready & (run.gap != 0))
 
 
 def _many(mask: Mask) -> Bool[Array, ""]:
+    """Whether enough lanes are marked to keep the whole tile at work for them."""
     return mask.sum(dtype=jnp.int32) > int(_STRAGGLERS * len(mask))

@@ -1,7 +1,7 @@
 """Check the arguments of `simulate`, and pack them into a batch."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from ...batching.batches import Batch
 from ...batching.sparse import SparseMatrix
-from ...core.checks import as_argument, as_array, as_count, is_concrete, require
+from ...core.checks import Numbers, as_argument, as_array, as_count, is_concrete, require
 from ...models.delayed import AbstractDelayedNetwork
 from ...models.layer import per_neuron
 from .control import RunSettings
@@ -20,11 +20,10 @@ from .equations import UserFunction
 from .past import Past
 from .sparse_links import LinkPattern
 
-Numbers = ArrayLike | Sequence
 FunctionOfTime = Callable[[Array], Numbers]
 
 _DEFAULT_TOLERANCES = {"float64": (1e-6, 1e-7), "float32": (1e-5, 1e-5)}  # rtol, atol
-_LEAST_CAPACITY = 8  # the ring keeps an eighth of its slots in reserve
+_LEAST_CAPACITY = 8  # the history buffer (`past.Ring`) keeps an eighth of its slots in reserve
 _MOST_CAPACITY = 2**22  # 256 MB for each neuron
 _MOST_REMEMBERED_TIMES = 1024  # a run with more takes far longer than moving them to the device
 MOST_STEPS = 2**30  # so that the 32-bit counters cannot overflow
@@ -95,8 +94,8 @@ def as_batch(
     return batch
 
 
-def only(batch: Batch, wanted: Bool[Array, "*batch"]) -> Batch:
-    """The same batch, with only some members to be solved."""
+def with_wanted(batch: Batch, wanted: Bool[Array, "*batch"]) -> Batch:
+    """The same batch, with only some members to be solved. `wanted` is its last array."""
     return batch.replace([*batch.arrays[:-1], wanted])
 
 

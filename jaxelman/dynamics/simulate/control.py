@@ -21,7 +21,7 @@ _MOST_GROWTH, _MOST_SHRINKAGE = 6, 0.1
 _ORDER_AT_A_KINK = 3  # a rejection usually means a kink, across which the error falls more slowly
 _CUT_SHORT = 0.01  # a step below this share of the planned one says nothing about the next
 _FIRST_STEP = 0.25  # of the fastest time constant
-_WORTH_SWEEPING = 2.0  # sweeps pay only for a step of this many shortest delays
+_WORTH_ITERATING = 2.0  # iterating pays only for a step of this many shortest delays
 _JUST_SHORT = 0.97  # of the shortest delay: a node exactly on a jump has no derivative
 _STEPS_PER_DOUBLING = 8
 # With more delays than these, landing on each first, or each second, breakpoint costs more steps
@@ -63,7 +63,7 @@ class StepReport(NamedTuple):
         limiting: The lanes whose error limits the step.
         steps_left: How many more steps each lane may take. It is negative if the lane has failed.
         work: What the step cost, counted in plain steps.
-        sweeps: How many it took.
+        iterations: How many fixed-point iterations it took.
     """
 
     accepted: Array
@@ -72,7 +72,7 @@ class StepReport(NamedTuple):
     limiting: Array
     steps_left: Array
     work: Array
-    sweeps: Array
+    iterations: Array
 
 
 class ControllerState(NamedTuple):
@@ -207,4 +207,4 @@ class StepController(diffrax.AbstractStepSizeController):
         if self.settings.max_step is not None:
             width = jnp.minimum(width, self.settings.max_step)
         explicit = jnp.minimum(width, _JUST_SHORT * equations.shortest)
-        return jnp.where(width < _WORTH_SWEEPING * equations.shortest, explicit, width)
+        return jnp.where(width < _WORTH_ITERATING * equations.shortest, explicit, width)

@@ -235,13 +235,13 @@ class TileEquations(eqx.Module):
         self.built_in = activation if isinstance(activation, Activations) else None
         self.activation = activation if isinstance(activation, UserFunction) else None
         self.history = history if isinstance(history, UserFunction) else None
-        self.initial = state, _fire(activation, state[None])[0]
+        self.initial = state, _activate(activation, state[None])[0]
         if isinstance(history, Past):
             self.baseline = history.baseline
         elif isinstance(history, UserFunction):
             self.baseline = self.initial[1]
         else:
-            self.baseline = _fire(activation, history[None])[0]
+            self.baseline = _activate(activation, history[None])[0]
         self.forcing = bias + links.total(self.baseline)
 
         links, decay = jax.lax.stop_gradient((links, decay))
@@ -260,11 +260,11 @@ class TileEquations(eqx.Module):
         """Whether they can change at times that were not stated."""
         return self.inputs is not None and not self.inputs.is_held
 
-    def fire(self, x: Float[Array, "nodes n lanes"]) -> Float[Array, "nodes n lanes"]:
+    def activate(self, x: Float[Array, "nodes n lanes"]) -> Float[Array, "nodes n lanes"]:
         """f(x) at each node."""
-        return _fire(self.built_in or self.activation, x)
+        return _activate(self.built_in or self.activation, x)
 
-    def widened(
+    def widened_scale(
         self, scale: Float[Array, "n lanes"], x: Array, f: Array, inputs: Array | None
     ) -> Float[Array, "n lanes"]:
         """Each neuron's scale after a step: how far it has moved, or its drive could move it.
@@ -278,6 +278,6 @@ class TileEquations(eqx.Module):
         return jnp.fmax(scale, self.magnitudes.total(scale) / self.rate)
 
 
-def _fire(activation: Activations | UserFunction | None, x: Array) -> Array:
+def _activate(activation: Activations | UserFunction | None, x: Array) -> Array:
     assert activation is not None
     return activation(x, axis=1) if isinstance(activation, Activations) else activation(x)

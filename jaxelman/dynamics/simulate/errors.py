@@ -21,7 +21,7 @@ from .outputs import Corrections, has_no_outputs, restore_kinks
 from .step import NOISE, NodeValues, TrialStep, negligible
 
 _JUMP_MARGIN = 16  # a history may jump, which costs this much more than its roughness shows
-_MOST_UNSETTLED = 10  # sweeps that fail count as no larger an error, and so about halve the step
+_MOST_UNSETTLED = 10  # an iteration that fails counts as this error, which about halves the step
 _WORTH_RESTORING = 0.5  # of the tolerance: a smaller error at the outputs is left alone
 # Rounded times may excuse an error of this share of the state. A larger one fails the run.
 _MOST_TIME_NOISE = 0.05

@@ -1,4 +1,4 @@
-"""The job that solves a batch, and the search for a ring that is large enough for it."""
+"""The job that solves a batch, and the search for a history buffer (ring) that is large enough."""
 
 import dataclasses
 import functools
@@ -19,14 +19,14 @@ from ...core.checks import is_concrete
 from ...core.contexts import evaluates_at_once
 from ...core.internals import any_across_vmap
 from ...core.results import Reason
-from .arguments import RunArguments, only
+from .arguments import RunArguments, with_wanted
 from .control import RunSettings
 from .equations import UserFunction
 from .past import ROWS, Past
 from .tile import RunMode, RunOutcome, RunTile, step_flops
 
-# A larger ring is slower to clear, so a small one is tried first. Under jit
-# each size is compiled whether or not it is needed, so the last is for eager calls alone.
+# A larger ring is slower to clear, so a small one is tried first. Under jit each size is compiled
+# whether or not it is needed, so the last is for eager calls alone.
 _CAPACITIES = 256, 4096, 65536
 _SHARED_DELAY_CAPACITIES = 64, 4096, 65536
 # The ring for a given step has room for its reserve and for some shorter steps, up to this size.
@@ -34,8 +34,9 @@ _GIVEN_STEP_SLACK, _GIVEN_STEP_BYTES = 1.25, 2**27
 _TYPICAL_STEPS = 100.0  # as in the benchmarks; the length of a run must not change its chunks
 _MOST_HOT_BYTES = 4096  # counts as a member's innermost loop, which reads a few senders at a time
 # A tile takes the shortest step that any of its members needs. Over a range of delays or gains one
-# wide tile took five times the steps of narrow ones, so an accelerator has this many, if so wide.
-_CLOCKS, _LEAST_LANES = 8, 256
+# wide tile took five times the steps of narrow ones. So an accelerator splits a batch into up to
+# this many tiles, of at least this many lanes.
+_MOST_TILES, _LEAST_LANES = 8, 256
 
 
 def solve(mode: RunMode, batch: Batch, progress: bool | None = None) -> RunOutcome:
@@ -51,7 +52,7 @@ def solve(mode: RunMode, batch: Batch, progress: bool | None = None) -> RunOutco
         if mode.resumable:  # all members' rings are returned, so they must have one size
             return with_ring(capacity, batch)
         crowded = outcome.code == Reason.capacity_exceeded
-        return _choose(crowded, with_ring(capacity, only(batch, crowded)), outcome)
+        return _choose(crowded, with_ring(capacity, with_wanted(batch, crowded)), outcome)
 
     outcome = with_ring(first, batch)
     for capacity in larger:
@@ -178,7 +179,7 @@ def lane_count(mode: RunMode, batch: Batch) -> int:
     sizes = min(4 * _slot_bytes(given), _MOST_HOT_BYTES), _ring_bytes(mode, given) // 4
     members = batch.size
     if not on_cpu():
-        members = math.ceil(members / min(max(members // _LEAST_LANES, 1), _CLOCKS))
+        members = math.ceil(members / min(max(members // _LEAST_LANES, 1), _MOST_TILES))
         sizes = sizes[0], _ring_bytes(mode, given)
     if mode.moving is None:
         return tiles.lane_count(members, *sizes)

@@ -54,7 +54,7 @@ def _missing(step: TrialStep, nodes: NodeValues, elapsed: Array) -> Float[Array,
     offsets = links.offsets(elapsed[None])
     exact = links.from_ring(step.ring, step.t0, offsets, nodes.f[0] - equations.baseline)
     exact += jax.lax.cond(
-        nodes.sweeps > 0,
+        nodes.iterations > 0,
         lambda: links.from_step(nodes.sent, width, offsets),
         lambda: jnp.zeros_like(exact),
     )

@@ -8,11 +8,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ...batching.batches import Batch, take_members
 from ...batching.hardware.shards import on_own_devices
-from ...core.checks import float_dtype, is_concrete, require
+from ...core.checks import Numbers, float_dtype, is_concrete, require
 from ...core.contexts import standard_modes
 from ...core.results import Result, fill_failures, warn_of_failures
 from ...models.delayed import AbstractDelayedNetwork, require_delayed
-from .arguments import FunctionOfTime, Numbers, as_batch, as_capacity, as_settings
+from .arguments import FunctionOfTime, as_batch, as_capacity, as_settings
 from .derivatives.primitive import solve_differentiably
 from .job import capacity_for_given_step, solve
 from .past import Past
@@ -22,20 +22,21 @@ from .tile import RunMode, RunOutcome
 class Run(eqx.Module):
     """What `simulate` returns. Index it to pick members of a batch.
 
-    ```python
-    neuron = je.DelayedNetwork.from_weights([[-2.0]], delays=2.0)
-    run = je.simulate(neuron, history=[[0.5], [-0.5]], ts=[1, 2])
-    assert run.success.all() and run.ys.shape == (2, 2, 1)
-    assert np.allclose(run[0].ys, -run[1].ys)
-    ```
-
     Attributes:
         ts: The output times.
         ys: The state at each of them. A member that failed holds NaN, or `fill`.
         success: Whether each member reached the end within the tolerance.
         result: Why not, if not.
-        steps: How many steps each member took. Neighbours in a batch take theirs together.
+        steps: How many steps each member took. Neighbours in a batch share their step sizes.
         past: What a later call needs to continue the run, if it is resumable.
+
+    Example:
+        ```python
+        neuron = je.DelayedNetwork.from_weights([[-2.0]], delays=2.0)
+        run = je.simulate(neuron, history=[[0.5], [-0.5]], ts=[1, 2])
+        assert run.success.all() and run.ys.shape == (2, 2, 1)
+        assert np.allclose(run[0].ys, -run[1].ys)
+        ```
     """
 
     ts: Float[Array, "*#batch times"]
@@ -84,13 +85,6 @@ def simulate(
     axes. Derivatives, forward and reverse, reach all of them, the times, and whatever a function
     closes over.
 
-    ```python
-    neuron = je.DelayedNetwork.from_weights([[-2.0]], delays=2.0)  # x' = -x - 2 tanh x(t - 2)
-    run = je.simulate(neuron, history=[[0.5], [-0.5]], ts=[1, 2])
-    rest = -2 * np.tanh(0.5)  # where it heads while it still receives its history
-    assert np.allclose(run.ys[0, :, 0], rest + (0.5 - rest) * np.exp(-run.ts), atol=1e-5)
-    ```
-
     Args:
         network: A `DelayedNetwork` or a `MAM`.
         history: The state up to time 0: a constant (..., n), or a JAX function of one time t <= 0.
@@ -114,6 +108,14 @@ def simulate(
 
     Returns:
         A `Run`, with `ys` of shape (..., len(ts), n).
+
+    Example:
+        ```python
+        neuron = je.DelayedNetwork.from_weights([[-2.0]], delays=2.0)  # x' = -x - 2 tanh x(t - 2)
+        run = je.simulate(neuron, history=[[0.5], [-0.5]], ts=[1, 2])
+        rest = -2 * np.tanh(0.5)  # where it heads while it still receives its history
+        assert np.allclose(run.ys[0, :, 0], rest + (0.5 - rest) * np.exp(-run.ts), atol=1e-5)
+        ```
     """
     require_delayed(network)
     if np.ndim(fill):

@@ -27,12 +27,12 @@ _NEAR_OVERFLOW = 0.9  # the power of the largest float at which a lane has diver
 _FLOOR_SLACK, _ROUNDING_SLACK = 1.1, 1.5
 # A jump cannot be placed more closely than time is rounded. So this many shortest steps may miss
 # the tolerance, if a step of this many resolutions then shows that the trouble is over.
-_MOST_EXCUSES, _RECOVERED = 16, 8
+_MOST_MISSES, _RECOVERED = 16, 8
 # Near a pole of the inputs, a large scale keeps growing over steps that are not far above the
-# resolution of time, and far below the network's time constants. Each such step uses up several
-# excuses, so that the run fails before it can pass the pole as a jump.
+# resolution of time, and far below the network's time constants. Each such step counts as several
+# misses, so that the run fails before it can pass the pole as a jump.
 _POLE_SCALE, _POLE_GROWTH, _POLE_RESOLUTIONS, _POLE_TIME_CONSTANTS = 100, 1.05, 1000, 0.01
-_POLE_EXCUSES = 3
+_POLE_MISSES = 3
 
 
 class SolverState(NamedTuple):
@@ -42,14 +42,14 @@ class SolverState(NamedTuple):
         ring: The latest steps.
         code: Each lane's `Reason`. A lane that has failed holds zeros and is ignored.
         effort: How many steps each lane has needed. Those forced on it by others do not count.
-        excuses: How many each lane has used up at the present jump.
-        scale: See `TrialStep`.
+        misses: How many shortest steps have missed the tolerance at the present jump.
+        scale: How far each neuron has moved or been driven. See `TrialStep`.
     """
 
     ring: Ring
     code: Int[Array, " lanes"]
     effort: Int[Array, " lanes"]
-    excuses: Int[Array, " lanes"]
+    misses: Int[Array, " lanes"]
     scale: Float[Array, "n lanes"]
 
 
@@ -99,9 +99,9 @@ class CollocationSolver(diffrax.AbstractSolver):
             step, nodes, inputs, self.grid, self.steps_over_kinks, not self.differentiated
         )
         report, state = _judge(*jax.lax.stop_gradient((step, nodes, last)), error)
-        # Let the step grow no further once it uses most of its sweeps.
-        strain = (nodes.sweeps.astype(y0.dtype) / step.most_sweeps) ** DEGREE
-        work = (1 + nodes.sweeps + rounds).astype(y0.dtype)
+        # Let the step grow no further once it uses most of the iterations that are allowed.
+        strain = (nodes.iterations.astype(y0.dtype) / step.most_iterations) ** DEGREE
+        work = (1 + nodes.iterations + rounds).astype(y0.dtype)
         return (
             jnp.where(state.code == Reason.success, nodes.x[-1], 0),
             report._replace(error=jnp.maximum(report.error, strain), work=work),
@@ -121,16 +121,16 @@ def _judge(
     limiting = error >= _LIMITING * worst
     effort = last.effort + limiting
 
-    floor, excuses, needs_room = settings.least_step(step.t0), last.excuses, jnp.array(False)
+    floor, misses, needs_room = settings.least_step(step.t0), last.misses, jnp.array(False)
     if settings.step is None:
         for_room = _least_step_for_room(step)
         floor, needs_room = jnp.maximum(floor, for_room), for_room > floor
         # A shortest step always stands, so rejections cannot go on for ever.
         is_shortest = step.width <= _FLOOR_SLACK * floor + _ROUNDING_SLACK * step.resolution
         accepted, missed = is_shortest | (worst <= 1), is_shortest & (error > 1)
-        excuses = _excuses_used(step, last, missed)
-        is_excusable = ~needs_room & (error < limits.max) & (nodes.change <= 1)
-        too_long = missed & ~is_excusable | (excuses > _MOST_EXCUSES)
+        misses = _count_misses(step, last, missed)
+        may_miss = ~needs_room & (error < limits.max) & (nodes.change <= 1)
+        too_long = missed & ~may_miss | (misses > _MOST_MISSES)
         if settings.max_step is not None:
             too_long |= floor > settings.max_step
         beyond_precision = settings.tolerance(size) < limits.eps * size
@@ -140,7 +140,7 @@ def _judge(
     # An overflow after steps that missed the tolerance is a blow-up in finite time.
     code, overflows = last.code, ~(size < limits.max**_NEAR_OVERFLOW)
     for reason, failed in (
-        (Reason.diverged, overflows & (last.excuses == 0)),
+        (Reason.diverged, overflows & (last.misses == 0)),
         (Reason.capacity_exceeded, _has_lost_its_past(step) | too_long & needs_room),
         (Reason.tolerance_not_met, too_long | beyond_precision | overflows),
         (Reason.max_steps_reached, effort > _allowance(settings, step.t1)),
@@ -148,21 +148,21 @@ def _judge(
         code = jnp.where((code == Reason.success) & failed, np.int32(reason), code)
     steps_left = jnp.where(code == Reason.success, settings.max_steps - effort, -1)
     report = StepReport(
-        accepted, worst, floor, limiting, steps_left, jnp.ones_like(worst), nodes.sweeps
+        accepted, worst, floor, limiting, steps_left, jnp.ones_like(worst), nodes.iterations
     )
-    return report, SolverState(step.ring, code, effort, excuses, step.scale)
+    return report, SolverState(step.ring, code, effort, misses, step.scale)
 
 
-def _excuses_used(
+def _count_misses(
     step: TrialStep, last: SolverState, missed: Bool[Array, " lanes"]
 ) -> Int[Array, " lanes"]:
-    used, is_over = last.excuses + missed, step.width > _RECOVERED * step.resolution
+    used, is_over = last.misses + missed, step.width > _RECOVERED * step.resolution
     if step.equations.inputs_may_pulse:
         grown = jnp.maximum(_POLE_GROWTH * last.scale.max(0), _POLE_SCALE)
         nears_pole = step.scale.max(0) > grown
         nears_pole &= step.width < _POLE_RESOLUTIONS * step.resolution
         nears_pole &= step.width * step.equations.rate.max(0) < _POLE_TIME_CONSTANTS
-        used, is_over = used + np.int32(_POLE_EXCUSES) * nears_pole, is_over & ~nears_pole
+        used, is_over = used + np.int32(_POLE_MISSES) * nears_pole, is_over & ~nears_pole
     return jnp.where(is_over, 0, used)
 
 

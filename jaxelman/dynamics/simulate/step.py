@@ -8,7 +8,7 @@ Guglielmi and Hairer, Implementing Radau IIA methods for stiff delay differentia
 We depart from them in two ways. The synaptic input is integrated exactly from the ring of past
 steps, so a kink between two nodes counts in full. And there is no Newton iteration: the only
 undelayed term is the linear decay, so a step no longer than the shortest delay is explicit. A
-longer one reads its own result, so it is iterated to a fixed point. We call an iteration a sweep.
+longer one reads its own result, so it is iterated to a fixed point.
 """
 
 from typing import NamedTuple
@@ -23,8 +23,9 @@ from .control import RunSettings, time_resolution
 from .equations import TileEquations
 from .past import COEFFICIENTS, Ring
 
-_SWEEPS, _FIXED_STEP_SWEEPS = 12, 50  # at most; a fixed step cannot be shortened instead
-_SWEEP_TOLERANCE = 0.002  # what sweeps leave undone adds up over the steps, so leave little
+# The most for one step. A fixed step gets more, as it cannot be shortened instead.
+_ITERATIONS, _FIXED_STEP_ITERATIONS = 12, 50
+_ITERATION_TOLERANCE = 0.002  # of the step's tolerance, since these errors add up over the steps
 NOISE = 4  # rounding errors of this many ulps are not blamed on the step
 # A neuron's error is also held below this many tolerances, and this share, of its own scale.
 _SCALE_TOLERANCES, _MOST_SCALE_TOLERANCE = 100, 0.01
@@ -32,15 +33,15 @@ _SCALE_NOISE = 32  # but never below this many ulps of the values that it is sum
 
 
 class NodeValues(NamedTuple):
-    """A step's values, and how far its sweeps have come.
+    """A step's values, and how far their fixed-point iteration has come.
 
     Attributes:
         x: The state.
-        f: What it sends.
+        f: Its activation f(x), which is what the neurons send.
         received: The integral of the synaptic input.
-        sent: The polynomial that the step's own share of that came from.
-        change: How far the last sweep moved each lane, as a multiple of what is allowed.
-        sweeps: How many there were.
+        sent: The integral of f(x) - f(x(t0)) within the step, as the polynomial that was last read.
+        change: How far the last iteration moved each lane, as a multiple of what is allowed.
+        iterations: How many there were.
         unsettled: Whether another would help.
     """
 
@@ -49,7 +50,7 @@ class NodeValues(NamedTuple):
     received: Float[Array, "nodes n lanes"]
     sent: Float[Array, "k n lanes"]
     change: Float[Array, " lanes"]
-    sweeps: Int[Array, ""]
+    iterations: Int[Array, ""]
     unsettled: Bool[Array, ""]
 
 
@@ -80,8 +81,8 @@ class TrialStep(NamedTuple):
         return time_resolution(jnp.maximum(abs(self.t0), abs(self.t1)))
 
     @property
-    def most_sweeps(self) -> int:
-        return _SWEEPS if self.settings.step is None else _FIXED_STEP_SWEEPS
+    def most_iterations(self) -> int:
+        return _ITERATIONS if self.settings.step is None else _FIXED_STEP_ITERATIONS
 
     def inputs_at(self, times: Float[Array, " k"]) -> Float[Array, "k n #lanes"]:
         assert self.equations.inputs is not None
@@ -93,7 +94,9 @@ class TrialStep(NamedTuple):
         assert self.equations.history is not None
         just_before_zero = -jnp.finfo(self.y0.dtype).eps * self.width
         times = jnp.minimum(self._between_switches(times), just_before_zero)
-        return self.equations.fire(jnp.where(self.alive, self.equations.history(times[:, None]), 0))
+        return self.equations.activate(
+            jnp.where(self.alive, self.equations.history(times[:, None]), 0)
+        )
 
     def _between_switches(self, times: Float[Array, " k"]) -> Float[Array, " k"]:
         """Stay on this step's side of a switch at either end, however its time was rounded."""
@@ -110,7 +113,7 @@ class TrialStep(NamedTuple):
         equations, links, width, y0 = self.equations, self.equations.links, self.width, self.y0
         times = node_times(width)
         offsets = links.offsets(times)
-        present = equations.fire(y0[None])[0]
+        present = equations.activate(y0[None])[0]
         received = links.from_ring(self.ring, self.t0, offsets, present - equations.baseline)
         slope = equations.forcing - equations.decay * y0
         rise = received - received[0] + times[:, None, None] * slope
@@ -119,31 +122,34 @@ class TrialStep(NamedTuple):
         damp = collocation.decay_filter(width * equations.decay)
 
         def respond(rise: Array) -> tuple[Array, Array]:
+            """x and f(x), given how far x would rise if its decay term stayed as at `t0`."""
             x = jnp.where(self.alive, y0 + damp(rise), 0)
-            return x, equations.fire(x)
+            return x, equations.activate(x)
 
         x, f = respond(rise)
         if equations.history is not None:
             # Before time 0, a step only writes the history into the ring.
             x = jnp.where(self.t0 < 0, y0, x)
             f = jnp.where(self.t0 < 0, self.history_at(self.t0 + times), f)
-        step = self._replace(scale=equations.widened(self.scale, x, f, inputs))
+        step = self._replace(scale=equations.widened_scale(self.scale, x, f, inputs))
 
-        def sweep(last: NodeValues) -> NodeValues:
+        def iterate(last: NodeValues) -> NodeValues:
             sent = width * mix(collocation.TO_INTEGRAL, last.f - present)
             own = links.from_step(sent, width, offsets)
             x, f = respond(rise + own)
-            allowed = step.allowed(x, received, _SWEEP_TOLERANCE)
+            allowed = step.allowed(x, received, _ITERATION_TOLERANCE)
             change = jax.lax.stop_gradient((largest(x - last.x) / allowed).max(0))
-            is_diverging = (last.sweeps > 0) & ~(change < 2 * last.change)
+            is_diverging = (last.iterations > 0) & ~(change < 2 * last.change)
             unsettled = ((change > 1) & ~is_diverging).any()
-            return NodeValues(x, f, received + own, sent, change, last.sweeps + 1, unsettled)
+            return NodeValues(x, f, received + own, sent, change, last.iterations + 1, unsettled)
 
         nothing = jnp.zeros((COEFFICIENTS, *y0.shape), y0.dtype)
         is_implicit = (width > equations.shortest) & (self.t0 >= 0)
         first = NodeValues(x, f, received, nothing, nothing[0, 0], jnp.int32(0), is_implicit)
         return step, jax.lax.while_loop(
-            lambda nodes: nodes.unsettled & (nodes.sweeps < self.most_sweeps), sweep, first
+            lambda nodes: nodes.unsettled & (nodes.iterations < self.most_iterations),
+            iterate,
+            first,
         )
 
     def tolerance(self, size: Float[Array, "n lanes"]) -> Float[Array, "n lanes"]:

@@ -15,6 +15,7 @@ from ...batching.lockstep import AbstractTile
 from ...core.internals import unchecked_output_times
 from ...core.results import Reason
 from ...models.activations import Activations
+from ..tolerance import GOLDEN_ANGLE
 from .arguments import RunArguments
 from .control import (
     FEW_DELAYS,
@@ -32,14 +33,13 @@ from .sparse_links import SparseLinks
 from .step import first_scale
 
 _PERTURBATION = 0.05  # large enough to show above the tolerance, and small enough to stay linear
-_GOLDEN_ANGLE = 2.4  # its multiples give a pattern that no symmetry of a network shares
 
 # A step's cost, fitted to the benchmarks: for a link with a delay of its own, for a link in a
 # matrix product, for a neuron, and for starting its kernels. Vectors do this many lanes for one.
 _LINK_FLOPS, _PRODUCT_FLOPS, _NEURON_FLOPS, _STEP_FLOPS, _VECTOR_LANES = 200, 12, 1000, 40_000, 8
-_STEP_KERNELS = 64  # on an accelerator, with a sweep or two
+_STEP_KERNELS = 64  # on an accelerator, with an iteration or two
 _OUTPUTS_PER_STEP = 16  # that cost as much as one step
-NEARLY_DONE = 0.999
+NEARLY_DONE = 0.999  # the most progress that an unfinished tile reports, since 1 means finished
 
 
 class RunMode(NamedTuple):
@@ -93,6 +93,8 @@ def step_flops(size: int, senders: int, shares_delay: bool, in_vectors: bool) ->
 
 class RunTile(AbstractTile):
     """The run of some members that take their steps together.
+
+    Bad values that are traced cannot raise. Their members are marked `invalid`, and run on zeros.
 
     Args:
         mode: The static choices.
@@ -291,7 +293,7 @@ def _with_perturbed_copies(given: RunArguments, moving: RunArguments) -> RunArgu
 
     def with_copy(array: Array, scale: Array | float) -> Array:
         wide = jnp.broadcast_to(array, (*array.shape[:-1], lanes))
-        pattern = np.cos(_GOLDEN_ANGLE * np.arange(math.prod(array.shape[:-1])))
+        pattern = np.cos(GOLDEN_ANGLE * np.arange(math.prod(array.shape[:-1])))
         change = _PERTURBATION * scale * pattern.reshape(*array.shape[:-1], 1).astype(array.dtype)
         return jnp.concatenate([wide, jax.lax.stop_gradient(wide + change)], -1)
 

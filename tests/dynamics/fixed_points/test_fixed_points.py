@@ -38,6 +38,9 @@ def test_two_bits_have_nine_points_with_known_linearisations(precision):
     scaled = vectors * found.multipliers[order, None]
     np.testing.assert_allclose(slopes[..., None] * vectors, scaled, atol=tolerance)
     assert str(found).startswith("9 fixed points, 4 of them stable, and 0 slow points")
+    stable = found[found.unstable == 0]
+    assert len(stable) == len(stable.samples) == 4 and abs(stable.points).min() > 0.9
+    assert [each.unstable.item() for each in found] == found.unstable.tolist()
 
 
 def test_past_a_fold_the_vanished_pair_is_a_slow_point(precision):

@@ -133,6 +133,13 @@ def test_an_empty_selection_gives_empty_results():
     assert "states (0, 2, 1)" in repr(orbit)
 
 
+def test_one_orbit_cannot_be_indexed_and_takes_any_limit_of_periods():
+    orbit = je.periodic_orbit(neuron(0.5), column(0.1), max_periods=10**12)
+    assert orbit.success
+    with pytest.raises(TypeError, match="one result, with no batch"):
+        _states, _outputs = orbit
+
+
 def test_a_large_network_with_a_long_period(float32):
     A, B, u = ensemble(256, 8192, 1, gain=0.5)
     orbit = je.periodic_orbit(je.Elman.from_weights(A[0], B[0], alpha=0.3), u)

@@ -1,1 +1,1 @@
-"""How does a run change with its arguments? The derivatives of `simulate`."""
+"""The derivatives of `simulate`. An array "moves" if it has a tangent, and is "still" if not."""

@@ -2,8 +2,8 @@
 
 See Sandu, On the properties of Runge-Kutta discrete adjoints (2006). A step needs only its own
 nodes and the `Future`, and not the run's ring. We depart from a literal transpose in two ways,
-both within the step's error. Its sweeps are all linearised at their final nodes. And the steps stay
-where they are: the derivative in a switching time is that of moving the jump at a step's end.
+both within the step's error. Its iterations are all linearised at their final nodes. And the steps
+stay where they are: the derivative in a switching time is that of moving the jump at a step's end.
 
 `of_x` names the cotangent of x.
 """
@@ -64,12 +64,12 @@ class StepInputs(NamedTuple):
 
 
 class AdjointState(NamedTuple):
-    """The sweep between two steps.
+    """The reverse sweep, between two steps.
 
     Attributes:
         sums: The cotangents so far.
         future: The cotangent of the synaptic input.
-        outputs: How many are still to be met.
+        outputs: How many output times the sweep has yet to pass.
         sent: f(x) - baseline at the start of the step swept last.
         inputs: The inputs there.
     """
@@ -82,7 +82,7 @@ class AdjointState(NamedTuple):
 
 
 class _NodeCotangents(NamedTuple):
-    """The cotangents within a step, after `count` transposed sweeps."""
+    """The cotangents within a step, after `count` transposed iterations."""
 
     count: Int[Array, ""]
     unsettled: Bool[Array, ""]
@@ -115,7 +115,7 @@ class Adjoint:
         f, pull_f = jax.vjp(lambda functions: self._sent(step, functions, step.x), functions)
         inputs, pull_inputs = jax.vjp(lambda functions: self._inputs(step, functions), functions)
         of_piece, of_end = _seeds_of_ring(seeds, slot)
-        state, of_x = self._meet_outputs(state, step, seeds.ys)
+        state, of_x = self._pass_outputs(state, step, seeds.ys)
         nodes = self._solve(state.future.opened(step.t0, width), step, of_x, of_piece)
 
         sums, future, sent = state.sums, nodes.future, f - equations.baseline
@@ -163,22 +163,22 @@ class Adjoint:
         _, pull = jax.vjp(lambda x: self._sent(step, self.inputs.functions, x), step.x)
         undamp = collocation.decay_filter(width * self.equations.decay, transposed=True)
 
-        def sweep(last: _NodeCotangents) -> _NodeCotangents:
+        def iterate(last: _NodeCotangents) -> _NodeCotangents:
             future = last.future.gathered(step.t0, width, self.links.delays)
             of_f = width * mix(_TO_PIECE.T, self.links.to_senders(future.moments) + of_piece)
             # The step's first guess was that each neuron goes on sending its first value.
-            is_guess = last.count > step.sweeps
+            is_guess = last.count > step.iterations
             guessed = last.of_f + jnp.where(node == 0, sum(of_f - last.of_f), 0)
             of_f = jnp.where(is_guess, guessed, of_f)
             whole = of_x + pull(of_f)[0]
             of_rise = jnp.where(step.t0 < 0, 0, undamp(whole))
-            unsettled = (step.sweeps > 0) & ~is_guess & (of_rise != last.of_rise).any()
+            unsettled = (step.iterations > 0) & ~is_guess & (of_rise != last.of_rise).any()
             future = future.holding(mix(_TO_INTERVALS, of_rise))
             return _NodeCotangents(last.count + 1, unsettled, future, of_f, whole, of_rise)
 
         zeros = jnp.zeros_like(of_x)
         first = _NodeCotangents(jnp.int32(0), jnp.array(True), future, zeros, zeros, zeros)
-        return jax.lax.while_loop(lambda last: last.unsettled, sweep, first)
+        return jax.lax.while_loop(lambda last: last.unsettled, iterate, first)
 
     def _trial(self, step: StepRecord, functions: Functions) -> TrialStep:
         equations, solver, (t0, t1, _, x) = self.equations, self.first.solver, step
@@ -189,7 +189,7 @@ class Adjoint:
 
     def _sent(self, step: StepRecord, functions: Functions, x: Array) -> Array:
         trial = self._trial(step, functions)
-        f = trial.equations.fire(x)
+        f = trial.equations.activate(x)
         if trial.equations.history is None:
             return f
         return jnp.where(step.t0 < 0, trial.history_at(step.t0 + node_times(trial.width)), f)
@@ -200,14 +200,14 @@ class Adjoint:
             return jnp.zeros_like(step.x)
         return jnp.broadcast_to(trial.inputs_at(step.t0 + node_times(trial.width)), step.x.shape)
 
-    def _meet_outputs(
+    def _pass_outputs(
         self, state: AdjointState, step: StepRecord, of_ys: Array
     ) -> tuple[AdjointState, Array]:
         """The nodes' cotangent from the outputs in a step, and from the state at its end."""
         (t0, t1, _, x), ts = step, self.tile.settings.ts
         after = jnp.where(t0 == self.tile.start_time, -jnp.inf, t0)
 
-        def meet(carry: tuple) -> tuple:
+        def pass_one(carry: tuple) -> tuple:
             left, of_x, of_ts = carry
             _, pull = jax.vjp(lambda x, t: interpolate(x, (t - t0) / (t1 - t0)), x, ts[left - 1])
             more, of_time = pull(of_ys[left - 1])
@@ -216,7 +216,7 @@ class Adjoint:
         at_end = jnp.pad(state.sums.y[None], ((DEGREE, 0), (0, 0), (0, 0)))
         left, of_x, of_ts = jax.lax.while_loop(
             lambda carry: (carry[0] > 0) & (ts[carry[0] - 1] > after),
-            meet,
+            pass_one,
             (state.outputs, at_end, state.sums.ts),
         )
         return state._replace(outputs=left, sums=state.sums._replace(ts=of_ts)), of_x
@@ -261,7 +261,7 @@ class Adjoint:
         def start_of(slot: Array) -> Array:
             return jnp.where(slot < ring.count, ring.starts[slot], now)
 
-        def is_heard(carry: tuple[Array, AdjointState]) -> Array:
+        def is_in_reach(carry: tuple[Array, AdjointState]) -> Array:
             return (carry[0] > 0) & (now - start_of(carry[0]) <= self.equations.reach.max())
 
         if seeds.past is not None:  # the ring returned may still hold some of these steps
@@ -269,7 +269,7 @@ class Adjoint:
             slots = jnp.where(slots < ring.count, first_slot + slots, -1)
             pieces, widths = _seeds_of_ring(seeds, slots)
             state = state._replace(sums=state.sums._replace(pieces=pieces, widths=widths))
-        slot, state = jax.lax.while_loop(is_heard, step_back, (ring.count, state))
+        slot, state = jax.lax.while_loop(is_in_reach, step_back, (ring.count, state))
         return state, start_of(slot)
 
 

@@ -18,7 +18,7 @@ Dual = tuple[RunState, RunState]  # a state, and the tangents of its floats
 
 
 class ForwardTile(AbstractTile):
-    """Answers the tangents of a tile's float outputs, and who needs a larger ring."""
+    """Gives the tangents of a tile's float outputs, and the members that need a larger ring."""
 
     def __init__(self, problem: TileProblem, tangents: RunArguments):
         self.problem, self.tangents = problem, tangents

@@ -91,7 +91,7 @@ def _summed_over_members(cotangents: list[Array], arrays: list[Array]) -> list[A
 
 
 class _Pass(NamedTuple):
-    """An attempt with one size of ring. It answers a derivative, and who needs a larger ring."""
+    """An attempt with one size of ring. It gives a derivative, and the members that overflow."""
 
     mode: RunMode
     moving: tuple[bool, ...]
@@ -136,7 +136,7 @@ def _in_slices(attempt: _Pass, batch: Batch, wanted: Array, vectors: Vectors) ->
     arguments = batch, wanted, vectors
     next_slice = program(_next_slice, (attempt,), signature(arguments), True, (0,))
     work, reported = _blank(attempt, *arguments), 0.0
-    with progress_bar("differentiate", batch.size) as advance:
+    with progress_bar("differentiating", batch.size) as advance:
         while np.any(np.array((work := next_slice(work, *arguments)).stage)):
             stop_if_cancelled()
             done = float(np.array(work.done).sum())

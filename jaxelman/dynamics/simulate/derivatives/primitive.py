@@ -148,7 +148,10 @@ def _second_order(
     arguments: Sequence, tangents: Sequence, *, derivative: _Derivative, transposed: bool
 ) -> tuple:
     if transposed:
-        raise NotImplementedError("simulate's second derivatives need jax.jacfwd(jax.jacfwd(...))")
+        raise NotImplementedError(
+            "a reverse-mode derivative of simulate cannot be differentiated again, as jax.hessian "
+            "would; use jax.jacfwd(jax.jacfwd(...))"
+        )
     is_moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     moving, still = eqx.partition(list(arguments), is_moving)
     directions = eqx.filter(list(tangents), is_moving, is_leaf=lambda t: isinstance(t, ad.Zero))

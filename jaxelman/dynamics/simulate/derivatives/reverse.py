@@ -54,7 +54,7 @@ class ReverseState(NamedTuple):
 
 
 class ReverseTile(AbstractTile):
-    """Answers the cotangents of a tile's moving arguments, and who needs a larger ring.
+    """Gives the cotangents of a tile's moving arguments, and the members that need a larger ring.
 
     Args:
         problem: The tile.
@@ -142,7 +142,7 @@ class ReverseTile(AbstractTile):
             swept, adjoint, work = carry
             step, slot = get(tape, filled - swept - 1), self._slot(state, state.goal - swept - 1)
             adjoint = self.adjoint.step_back(adjoint, step, seeds, slot)
-            return swept + 1, adjoint, work + 1 + step.sweeps
+            return swept + 1, adjoint, work + 1 + step.iterations
 
         def goes_on(carry: tuple) -> Array:
             swept, _, work = carry

@@ -20,7 +20,7 @@ class StepRecord(NamedTuple):
 
     t0: Float[Array, "*steps"]
     t1: Float[Array, "*steps"]
-    sweeps: Int[Array, "*steps"]
+    iterations: Int[Array, "*steps"]
     x: Float[Array, "*steps nodes n lanes"]
 
 
@@ -55,7 +55,7 @@ def record(tile: RunTile, start: Recording, steps: Array, budget: Array) -> tupl
         )
         run = RunState(time, y, run.ys, run.steps + keep, solver, control)
         x = jnp.asarray(dense["x"])[..., : tile.member_count]
-        tape = put(last.tape, last.filled, StepRecord(t0, t1, report.sweeps, x))
+        tape = put(last.tape, last.filled, StepRecord(t0, t1, report.iterations, x))
         is_over = (result == diffrax.RESULTS.event_occurred) | (run.steps == steps)
         return Recording(run, tape, last.filled + keep, is_over)
 
