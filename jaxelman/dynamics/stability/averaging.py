@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ...batching.fused import loops
-from ...batching.linalg import diagonal, each_matrix, matmul, orthonormalize, peak
+from ...batching.linalg import diagonal, each_matrix, identity, matmul, orthonormalize, peak, solve
 from ..system import Lanes, Mask, Matrix, PeriodicSystem, State
 from .multipliers import generic_basis
 from .structure import MAX_ANALYSED, balance, survey
@@ -176,8 +176,11 @@ def _orthonormalize_jvp(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tupl
     eye = jnp.eye(len(factor), dtype=factor.dtype)[..., None]
     alive = stretches > 4 * jnp.finfo(factor.dtype).eps * peak(factor)
     regular = jnp.where(alive & alive[:, None], factor, eye)
-    inverse = 1 / regular
-    if len(factor) > 1:
+    if len(factor) == 1:
+        inverse = 1 / regular
+    elif regular.shape[-1] > 1:
+        inverse = solve(regular, identity(len(factor), regular))
+    else:
         inverse = each_matrix(lambda r: jax.scipy.linalg.solve_triangular(r, eye[..., 0]), regular)
     relative = matmul(tangents[0], inverse * alive)
     within = matmul(basis.swapaxes(0, 1), relative)

@@ -15,7 +15,7 @@ from ...batching.compiling.programs import bounded_jit
 from ...batching.hardware.shards import on_own_devices
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work, run
 from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
-from ...batching.tiles import lanes_of, update_in_tiles
+from ...batching.tiles import lanes_of, tile_of, update_in_tiles
 from ...core.checks import as_count, float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...core.results import Reason, Result, fill_failures, warn_of_failures
@@ -29,6 +29,7 @@ from .averaging import CHAOTIC_GROWTH, Averager, Frame, Span, Sums
 _MAX_PERIODS = 2**30  # they are counted in 32 bits
 # A step with its tangents and their QR costs about this many plain steps for each tangent.
 _TANGENT_COST = 3
+_MAX_TILED_DERIVATIVE = 8  # states; a tile's products of more are slow to transpose and to compile
 
 
 @standard_modes
@@ -198,21 +199,15 @@ def _exponents_jvp(
 
 @bounded_jit(static=1)
 def _exponent_tangents(job: _LyapunovJob, batch: Batch, change: Batch, known: Array) -> Array:
-    """Differentiate the average itself, one member at a time under `vmap`."""
+    """Differentiate the average itself: small networks as one tile, and others under `vmap`."""
     steps = job.span.periods * job.period
-    known = jax.lax.stop_gradient(known)
 
-    def averager_of(arguments: PyTree) -> Averager:
-        def with_lane(leaf: PyTree) -> PyTree:
-            return leaf[..., None] if isinstance(leaf, jax.Array) else leaf
-
-        return job.averager(1, **jax.tree.map(with_lane, arguments))
-
-    def member(known: Array, **arguments: PyTree) -> Array:
-        success, is_chaotic = ~jnp.isnan(known[0]), known[:1] * steps > CHAOTIC_GROWTH
-        averager = averager_of(shielded(arguments, success))
+    def of_tile(known: Array, **tile: PyTree) -> Array:
+        lanes, success = known.shape[-1], ~jnp.isnan(known[0])
+        is_chaotic = known[0] * steps > CHAOTIC_GROWTH
+        averager = job.averager(lanes, **shielded(tile, success))
         sums = averager.lead_in()
-        frame = averager_of(jax.lax.stop_gradient(arguments)).frame(
+        frame = job.averager(lanes, **jax.lax.stop_gradient(tile)).frame(
             jax.lax.stop_gradient(sums.state), job.plan(batch).per_slice(job.size)
         )
 
@@ -221,12 +216,19 @@ def _exponent_tangents(job: _LyapunovJob, batch: Batch, change: Batch, known: Ar
             return averager.block(sums, index, _harmless(frame, known), is_chaotic), None
 
         sums = jax.lax.scan(block, sums, jnp.arange(job.span.blocks))[0]
-        return shielded(averager.exponents(sums)[:, 0], success)
+        return shielded(averager.exponents(sums), success)
+
+    def of_member(**arguments: PyTree) -> Array:
+        def with_lane(leaf: PyTree) -> PyTree:
+            return leaf[..., None] if isinstance(leaf, jax.Array) else leaf
+
+        return of_tile(**jax.tree.map(with_lane, arguments))[:, 0]
 
     def exponents(batch: Batch) -> Array:
-        ranks = {"network": None, "inputs": 2, "start": 1}
-        named = {name: (value, ranks[name]) for name, value in batch.unpack().items()}
-        return Batch.of(known=(known, 1), **named).map(member)
+        members = batch.extend("known", jax.lax.stop_gradient(known))
+        if batch.size <= 1 or job.size > _MAX_TILED_DERIVATIVE:
+            return members.map(of_member)
+        return of_tile(**tile_of(members, jnp.arange(batch.size))).T.reshape(*batch.shape, -1)
 
     values, slopes = jax.jvp(exponents, (batch,), (change,))
     # The two of a complex pair swap their growth back and forth, and only its sum has a derivative.
@@ -240,8 +242,7 @@ def _exponent_tangents(job: _LyapunovJob, batch: Batch, change: Batch, known: Ar
 
 def _harmless(frame: Frame, exponents: Array) -> Frame:
     """Keep a chain that is too short to do harm, as a zero weight may close a loop through it."""
-    fastest_decay = -jnp.where(jnp.isfinite(exponents), exponents, 0).min()
-    is_short = (1 - frame.kept).sum() * fastest_decay < -math.log(
-        jnp.finfo(exponents.dtype).eps
-    ) / 2
+    fastest_decay = -jnp.where(jnp.isfinite(exponents), exponents, 0).min(0)
+    half_the_digits = -math.log(jnp.finfo(exponents.dtype).eps) / 2
+    is_short = (1 - frame.kept).sum(0) * fastest_decay < half_the_digits
     return frame._replace(kept=jnp.where(is_short, 1, frame.kept))
