@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -19,8 +20,12 @@ def pytest_configure(config):
         return
     # Most of the suite's time is compilation, which the optimiser's last passes only lengthen.
     jax.config.update("jax_disable_most_optimizations", True)
+    # Each core has a worker of its own, so splitting a program among threads only adds work.
+    flags = ["--xla_cpu_parallel_codegen_split_count=1"]
     if jax.__version_info__ < (0, 11):  # the older code generator takes a third less time
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+    gc.set_threshold(100_000)  # tracing makes many objects and few cycles
 
 
 @pytest.fixture

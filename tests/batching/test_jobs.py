@@ -126,6 +126,7 @@ def test_a_program_is_freed_when_it_leaves_the_cache():
     assert first() is None
 
 
+@pytest.mark.thorough
 def test_debugging_modes_pass_a_healthy_call(float32):
     A, B, u = (part.astype(np.float32) for part in ensemble(2, 2, 3, gain=0.5))
 

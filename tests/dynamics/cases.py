@@ -2,8 +2,14 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxelman as je
+
+# For a slow test that takes the fixture `precision`. Its run in float32 is the harder one.
+float64_is_thorough = pytest.mark.parametrize(
+    "precision", ["float32", pytest.param("float64", marks=pytest.mark.thorough)], indirect=True
+)
 
 
 def neuron(weight):

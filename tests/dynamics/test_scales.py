@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxelman as je
 from jaxelman.dynamics.attractors.regimes import follow
-from tests.dynamics.cases import ensemble, in_units, jacobians, run_periods
+from tests.dynamics.cases import ensemble, float64_is_thorough, in_units, jacobians, run_periods
 
 
 def cases():
@@ -27,6 +27,7 @@ def cases():
 
 
 @pytest.mark.optimised
+@float64_is_thorough
 def test_orbits_and_their_exponents(precision):
     error = 1e-3 if precision == np.float32 else 1e-9
     for network, (_, _, u), units, states, exponents in cases():
@@ -41,6 +42,7 @@ def test_orbits_and_their_exponents(precision):
         assert_allclose(follow(network, u).exponent, exponents[0], atol=max(error, 1e-5))
 
 
+@float64_is_thorough
 def test_gradients(precision):
     @jax.jit
     @jax.grad

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
-from tests.dynamics.cases import column, neuron
+from tests.dynamics.cases import column, float64_is_thorough, neuron
 
 
 def test_shifts_are_merged_and_periods_are_least():
@@ -62,6 +62,7 @@ def test_a_degenerate_orbit_is_listed_once(precision):
     assert abs(orbits[0].states).max() < 1e-2 and "degenerate" in repr(orbits)
 
 
+@float64_is_thorough
 def test_a_line_and_a_ring_of_fixed_points_are_named(precision):
     def line_or_ring(state, u):
         line = jnp.array([[0.75, 0.25], [0.25, 0.75]]) @ state

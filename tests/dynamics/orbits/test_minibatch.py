@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jaxelman as je
 from jaxelman.dynamics.orbits.minibatch import Minibatch
 from jaxelman.dynamics.tolerance import Tolerance
-from tests.dynamics.cases import in_units
+from tests.dynamics.cases import float64_is_thorough, in_units
 
 N_STATES = 12
 random = np.random.default_rng(0)
@@ -81,6 +81,7 @@ def test_a_failed_member_adds_nothing_to_the_gradient(float32, mapped):
 
 
 @pytest.mark.parametrize("copies", [(), (300,)], ids=["shared", "own weights"])
+@float64_is_thorough
 def test_slow_runs_reach_their_own_orbits_and_the_others_get_one(precision, copies):
     # Several attractors, and some runs that never settle.
     weights, alpha = 0.2 * (A + 0.7 * np.eye(N_STATES)), 0.9

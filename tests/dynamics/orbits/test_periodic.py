@@ -12,7 +12,9 @@ quietly = pytest.mark.filterwarnings("ignore::jaxelman.NumericalWarning")
 
 
 @quietly
-@pytest.mark.parametrize("n, period, alpha", [(3, 3, 0.0), (4, 8, 0.5)])
+@pytest.mark.parametrize(
+    "n, period, alpha", [(3, 3, 0.0), pytest.param(4, 8, 0.5, marks=pytest.mark.thorough)]
+)
 def test_strong_gains_reach_the_orbit_of_the_run_from_rest(n, period, alpha):
     A, B, u = ensemble(n, period, 2003, gain=3)
     orbit = je.periodic_orbit(je.Elman.from_weights(A, B, alpha=alpha), u)

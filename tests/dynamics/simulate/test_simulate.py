@@ -8,6 +8,7 @@ import pytest
 
 import jaxelman as je
 from jaxelman.batching import jobs
+from tests.dynamics.cases import float64_is_thorough
 from tests.dynamics.simulate.cases import (
     AT_TEN,
     HISTORY,
@@ -133,6 +134,7 @@ def test_random_networks_agree_with_an_independent_solver(seed):
 
 
 @pytest.mark.optimised
+@float64_is_thorough
 def test_members_of_mixed_scale_agree_with_an_independent_solver(precision):
     """Each is judged on its own scale, from 1e-12 to 1e3, and all take their steps together."""
     rng, count, ts = np.random.default_rng(11), 11, np.linspace(0, 6, 7)

@@ -65,6 +65,7 @@ def test_two_processes_share_a_sweep(unbroken, tmp_path):
     xr.testing.assert_allclose(je.open_sweep(tmp_path / "store"), unbroken, atol=1e-9)
 
 
+@pytest.mark.thorough
 def test_the_chunk_size_does_not_matter(unbroken):
     xr.testing.assert_allclose(je.sweep_grid(build, GRID, chunk_size=1), unbroken, atol=1e-9)
 

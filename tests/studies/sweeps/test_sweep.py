@@ -62,6 +62,7 @@ def test_tori_drifts_and_slow_changes_are_told_apart():
     assert_allclose(table.exponent[[0, 4]], [0, np.log(0.9999)], atol=2e-4)
 
 
+@pytest.mark.thorough
 def test_strong_gains_agree_with_a_long_simulation():
     A, B, u = ensemble(8, 5, 600, gain=2)
     table = je.sweep(je.Elman.from_weights(A, B, alpha=0.2), u)
