@@ -1,222 +1,111 @@
-"""Time every public call and command: python -m benchmarks.calls [NAME ... | commands]
+"""Time every public call: python -m benchmarks.calls [NAME ...]
 
-Each case maps a scale to a function and its arguments. The scales are small, large and ten times
-that, in the quantity that the table names.
+Times are CPU times on one core. Each is saved as it comes, so a run that is stopped goes on where
+it was. Calls that are named are measured anew.
 """
 
-import subprocess
-import sys
-import tempfile
+import argparse
+import json
+import multiprocessing
+import time
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-import equinox as eqx
 import jax
-import numpy as np
 
 import jaxelman as je
 
-from .timing import best_times, print_header, print_row, seconds
+from .call_cases import CASES
+from .timing import best_times, pin_to_one_core, print_header, print_row, seconds
 
-KEY = jax.random.key(7)
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape)
+PRECISIONS = "float32", "float64"
 
 
-def elman(count=None, n=6):
-    batch = () if count in (None, 1) else (count,)
-    return je.Elman.from_weights(
-        0.6 * normal(*batch, n, n) / n**0.5, normal(n, 2), normal(1, n), 0.2
-    )
+def modes(case):
+    """The ways in which a call can be made, each as a transformation of its function."""
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda *arguments: case.loss(function(*arguments))))
+
+    ways = {"eager": lambda function: function, "jit": case.jit and jax.jit}
+    return {name: way for name, way in (ways | {"grad": case.loss and gradient}).items() if way}
 
 
-def wave(period=11):
-    return jax.device_put(normal(period, 2))
+def first_and_warm(call):
+    first, warm = (seconds(call, time.process_time) for _ in range(2))
+    if warm < 0.1:
+        warm = best_times({"": call}, 9, 0.2, time.process_time)[""]
+    return first, warm
 
 
-def with_orbit(function, network, inputs):
-    return function, network, inputs, je.periodic_orbit(network, inputs)
+def read(file):
+    """The first and the warm time of each (call, mode, precision, size). The last one counts."""
+    lines = map(json.loads, file.read_text().splitlines()) if file.exists() else []
+    return {tuple(cell): (first, warm) for *cell, first, warm in lines}
 
 
-def delayed(n=7):
-    return je.DelayedNetwork.from_weights(0.6 * normal(n, n) / n**0.5, 0.3 + abs(normal(n, n)))
+def measure(name, cells, file):
+    make = cache(lambda precision, size: CASES[name].make(size))
+    for mode, precision, size in cells:
+        with jax.enable_x64(precision == "float64"):
+            function, *arguments = make(precision, size)
+            times = first_and_warm(partial(modes(CASES[name])[mode](function), *arguments))
+        with file.open("a") as stream:
+            print(json.dumps([name, mode, precision, size, *times]), file=stream)
 
 
-def orbit_gradient(network, inputs):
-    return jax.grad(lambda network: je.periodic_orbit(network, inputs).outputs.var())(network)
+def cells_of(case, everything):
+    """Compiling takes most of the time, so float64 usually gets the middle size alone."""
+    sizes = {"float32": case.sizes, "float64": case.sizes if everything else case.sizes[1:2]}
+    return [
+        (mode, precision, size)
+        for mode in modes(case)
+        for precision in PRECISIONS
+        for size in sizes[precision]
+    ]
 
 
-def grid(count):
-    def build(gain):
-        return eqx.tree_at(lambda network: network.A, network, gain * network.A), inputs
+def print_table(times):
+    def listed(numbers):
+        return ", ".join(f"{float(f'{number:.2g}'):g}" for number in numbers)
 
-    network, inputs = elman(), wave()
-    return partial(je.sweep_grid, build, {"gain": np.linspace(0, 1, count)})
-
-
-def designing(period):
-    network = elman()
-    return (
-        partial(je.design_input, key=KEY),
-        network,
-        je.periodic_orbit(network, wave(period)).outputs,
-    )
-
-
-def learning(function, steps):
-    return function, elman(n=3), wave(steps), elman(n=2)(wave(steps))[0]
+    print_header("Calls", "Call", "Sizes", "Mode", "First, s", "float32, ms", "float64, ms")
+    for name, case in CASES.items():
+        label = f"`{name}`", f"{', '.join(map(str, case.sizes))} {case.quantity}"
+        for mode in modes(case):
+            single, double = (
+                [times[cell] for k in case.sizes if (cell := (name, mode, precision, k)) in times]
+                for precision in PRECISIONS
+            )
+            warm = (listed(1e3 * warm for _, warm in column) for column in (single, double))
+            print_row(*label, mode, listed(first for first, _ in single), *warm)
+            label = "", ""
 
 
-def recalling(cues):
-    patterns = [np.sign(normal(6, size)) for size in (40, 50, 30)]
-    return je.recall, je.memorize(patterns), [np.resize(patterns[0], (cues, 40)), None, None]
-
-
-def round_trip(network):
-    with tempfile.TemporaryDirectory() as folder:
-        je.save(path := Path(folder, "network.safetensors"), network)
-        return je.load(path)
-
-
-def importing(n):
-    shapes = {
-        "weight_ih": (3 * n, 2),
-        "weight_hh": (3 * n, n),
-        "bias_ih": (3 * n,),
-        "bias_hh": (3 * n,),
-    }
-    return je.from_torch, {f"{name}_l0": normal(*shape) for name, shape in shapes.items()}
-
-
-MANY, FEW, SIZES = (1, 3001, 30011), (1, 101, 1009), (4, 12, 120)
-# name: what grows, its values, whether the call can be jitted, the case
-CASES = {
-    "net(inputs)": (
-        "steps",
-        (10, 10**4, 10**5),
-        True,
-        lambda k: (lambda f, u: f(u), elman(), wave(k)),
-    ),
-    "periodic_orbit": ("networks", MANY, True, lambda k: (je.periodic_orbit, elman(k), wave())),
-    "its gradient": ("networks", MANY, True, lambda k: (orbit_gradient, elman(k), wave())),
-    "floquet": ("networks", FEW, True, lambda k: with_orbit(je.floquet, elman(k), wave())),
-    "floquet, one network": (
-        "neurons",
-        (5, 50, 500),
-        True,
-        lambda k: with_orbit(je.floquet, elman(n=k), wave()),
-    ),
-    "leading_exponent": (
-        "networks",
-        FEW,
-        True,
-        lambda k: with_orbit(je.leading_exponent, elman(k), wave()),
-    ),
-    "lyapunov": ("networks", (1, 31, 307), True, lambda k: (je.lyapunov, elman(k), wave())),
-    "contraction": ("networks", FEW, True, lambda k: (je.contraction, elman(k))),
-    "simulate": (
-        "histories",
-        FEW,
-        True,
-        lambda k: (je.simulate, delayed(), normal(k, 7), np.arange(21.0)),
-    ),
-    "find_orbits": (
-        "starts",
-        (16, 256, 2560),
-        False,
-        lambda k: (partial(je.find_orbits, starts=k), elman(), wave()),
-    ),
-    "sweep": ("networks", MANY, False, lambda k: (je.sweep, elman(k), wave())),
-    "sweep_grid": ("networks", MANY, False, lambda k: (grid(k),)),
-    "certify": ("neurons", SIZES, False, lambda k: (je.certify, elman(n=k))),
-    "certify, delayed": ("neurons", SIZES, False, lambda k: (je.certify, delayed(k))),
-    "certify_box": (
-        "neurons",
-        SIZES,
-        False,
-        lambda k: (partial(je.certify_box, around=np.zeros(k)), delayed(k)),
-    ),
-    "certify_orbit": (
-        "steps",
-        (3, 100, 1000),
-        False,
-        lambda k: with_orbit(je.certify_orbit, elman(), wave(k)),
-    ),
-    "equilibria": ("neurons", SIZES, False, lambda k: (je.equilibria, delayed(k))),
-    "characteristic_roots": (
-        "neurons",
-        (2, 6, 60),
-        False,
-        lambda k: (je.characteristic_roots, delayed(k), np.zeros(k)),
-    ),
-    "design_input": ("steps", (4, 20, 200), True, designing),
-    "fit": ("steps", (50, 300, 3000), False, partial(learning, partial(je.fit, key=KEY))),
-    "estimate_state": ("steps", (5, 50, 500), True, partial(learning, je.estimate_state)),
-    "memorize": (
-        "neurons a field",
-        (8, 50, 500),
-        True,
-        lambda k: (je.memorize, [np.sign(normal(3, k + i)) for i in range(3)]),
-    ),
-    "recall": ("cues", (1, 40, 400), True, recalling),
-    "save and load": ("neurons", (4, 100, 1000), False, lambda k: (round_trip, elman(n=k))),
-    "from_torch": ("neurons", (4, 100, 1000), False, importing),
-}
-
-
-def timed(case, scale, transform):
-    """The first call in seconds, and a warm one in milliseconds."""
-    function, *arguments = case(scale)
-    call = partial(transform(function), *arguments)
-    first, second = seconds(call), seconds(call)
-    return first, 1e3 * (second if second > 0.2 else best_times({"": call}, 9, 0.3)[""])
-
-
-def calls(names):
-    print_header(
-        "Calls: the first in seconds, warm ones in milliseconds",
-        *("Call", "Small, large, larger", "How", "First", "float64", "float32"),
-    )
-    for name in names:
-        quantity, scales, traceable, case = CASES[name]
-        label = f"`{name}`", f"{', '.join(map(str, scales))} {quantity}"
-        print_row(*label, "eager", *in_both_precisions(case, scales, lambda function: function))
-        if traceable:
-            jax.clear_caches()
-            print_row("", "", "jit", *in_both_precisions(case, scales, jax.jit))
-
-
-def in_both_precisions(case, scales, transform):
-    """The first call, and a cell of warm times for each precision."""
-    with jax.enable_x64(True):
-        double = [timed(case, scale, transform) for scale in scales]
-    single = [timed(case, scale, transform) for scale in scales]
-    cells = (", ".join(f"{float(f'{warm:.2g}'):g}" for _, warm in row) for row in (double, single))
-    return float(f"{double[0][0]:.2g}"), *cells
-
-
-def commands():
-    print_header("Commands", "Command", "Seconds")
-    libraries = "import jax, equinox, diffrax, optax"
-    lines = {
-        f"python -c '{libraries}'": [sys.executable, "-c", libraries],
-        "the same, and `import jaxelman`": [sys.executable, "-c", f"{libraries}, jaxelman"],
-    }
-    program = str(Path(sys.executable).with_name("jaxelman"))
-    grid = "sweep elman-1b --vary gain=0:8:300 --vary amplitude=0:3:300"
-    for line in "--help", "template", "analyze ohf", "analyze layered", "analyze mam", grid:
-        lines[f"jaxelman {line}"] = [program, *line.split()]
-    for name, line in lines.items():
-        run = partial(subprocess.run, line, check=True, stdout=subprocess.DEVNULL)
-        print_row(name, min(seconds(run), seconds(run)))
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"one of {list(CASES)}")
+    parser.add_argument("--file", type=Path, default=Path("calls.jsonl"), help="the saved times")
+    parser.add_argument("--everything", action="store_true", help="float64 at all three sizes")
+    options = parser.parse_args()
+    pin_to_one_core()
+    jax.config.update("jax_enable_compilation_cache", False)
+    warnings.simplefilter("ignore", je.NumericalWarning)
+    for name in je.__all__:  # so that no first call includes an import
+        getattr(je, name)
+    done = {} if options.names else read(options.file)
+    for name in options.names or CASES:
+        cells = cells_of(CASES[name], options.everything)
+        missing = [cell for cell in cells if (name, *cell) not in done]
+        # A fork has the imports and no compiled program. It is safe, as JAX has not started yet.
+        child = multiprocessing.get_context("fork").Process(
+            target=measure, args=(name, missing, options.file)
+        )
+        child.start()
+        child.join()
+    print_table(read(options.file))
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", je.NumericalWarning)
-    chosen = sys.argv[1:] or [*CASES, "commands"]
-    calls([name for name in chosen if name != "commands"])
-    if "commands" in chosen:
-        commands()
+    main()

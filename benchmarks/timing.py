@@ -10,14 +10,14 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 
 
-def seconds(function):
-    """The wall time of one call, waiting for its results."""
-    start = time.perf_counter()
+def seconds(function, clock=time.perf_counter):
+    """The time of one call, waiting for its results."""
+    start = clock()
     jax.block_until_ready(function())
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def best_times(functions, repeats=5, budget=2.0):
+def best_times(functions, repeats=5, budget=2.0, clock=time.perf_counter):
     """The best warm time of each function in a dict.
 
     They take turns, so that noise hits all alike. One that has used `budget` seconds sits out.
@@ -28,8 +28,13 @@ def best_times(functions, repeats=5, budget=2.0):
     for _ in range(repeats):
         for name, function in functions.items():
             if sum(times[name]) < budget:
-                times[name].append(seconds(function))
+                times[name].append(seconds(function, clock))
     return {name: min(taken) for name, taken in times.items()}
+
+
+def pin_to_one_core():
+    """Call this before JAX starts. CPU time then hardly depends on what else the machine runs."""
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 
 def in_new_process(function, *arguments):
