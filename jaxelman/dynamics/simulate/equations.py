@@ -123,7 +123,7 @@ class Links(eqx.Module):
             value = ring.read(neuron, slots, positions, self.all_at_once)
             return value + jnp.where(offsets > 0, offsets, 0) * take(latest, neuron[..., 0])
 
-        return self._receive(sent, *ring.locate(now, offsets), offsets)
+        return self.receive(sent, *ring.locate(now, offsets), offsets)
 
     def from_step(
         self, integral: Float[Array, "k n lanes"], width: Array, offsets: Array
@@ -135,7 +135,7 @@ class Links(eqx.Module):
             value = horner(lambda k: take(integral[k], neuron[..., 0]), COEFFICIENTS, positions)
             return jnp.where(offsets > 0, value, 0)
 
-        return self._receive(sent, offsets)
+        return self.receive(sent, offsets)
 
     def total(self, values: Float[Array, "n #lanes"]) -> Float[Array, "n #lanes"]:
         """The input that senders with constant `values` give."""
@@ -151,7 +151,7 @@ class Links(eqx.Module):
         layers = self.weights.reshape(-1, len(divisors), *self.weights.shape[1:])
         return (layers / divisors).max((0, 2))
 
-    def _receive(self, sent: Callable[..., Array], *per_link: Array) -> Array:
+    def receive(self, sent: Callable[..., Array], *per_link: Array) -> Array:
         """Weigh and add up `sent(neuron, *per_link)` over the senders."""
         senders, size, _ = self.weights.shape
         neurons = (jnp.arange(senders, dtype=jnp.int32) % size).reshape(-1, 1, 1, 1)

@@ -53,7 +53,7 @@ class SparseLinks(Links):
         shares = self.weights / take(divisors, self.receivers)
         return jnp.zeros_like(shares[0, : self.size]).at[self.senders].max(shares)
 
-    def _receive(self, sent: Callable[..., Array], *per_link: Array) -> Array:
+    def receive(self, sent: Callable[..., Array], *per_link: Array) -> Array:
         if self.share_a_delay:
             neurons = jnp.arange(self.size, dtype=jnp.int32).reshape(-1, 1, 1, 1)
             return self._product(sent(neurons, *per_link)[:, :, 0]).swapaxes(0, 1)
