@@ -20,6 +20,8 @@ from .dynamics.fixed_points.fixed_points import fixed_points as fixed_points
 from .dynamics.fixed_points.found import FixedPoints as FixedPoints
 from .dynamics.orbits.orbit import Orbit as Orbit
 from .dynamics.orbits.periodic import periodic_orbit as periodic_orbit
+from .dynamics.oscillations.oscillation import oscillation as oscillation
+from .dynamics.oscillations.wave import Oscillation as Oscillation
 from .dynamics.roots.roots import Roots as Roots
 from .dynamics.roots.roots import characteristic_roots as characteristic_roots
 from .dynamics.simulate.simulate import Run as Run

@@ -47,6 +47,12 @@ class Reason(enum.IntEnum):
     capacity_exceeded = 7
     stalled = 8
     bifurcation_lost = 9
+    at_rest = 10
+    locked = 11
+    chaotic = 12
+    no_closed_curve = 13
+    no_oscillation = 14
+    not_resolved = 15
 
     @property
     def message(self) -> str:
@@ -77,6 +83,20 @@ _MESSAGES = {
     Reason.bifurcation_lost: (
         "no such bifurcation is near the given one; change the network in smaller steps, or "
         "follow the branch again"
+    ),
+    Reason.at_rest: (
+        "the run comes to rest, even after a small perturbation; use equilibria for a delayed "
+        "network, and fixed_points or periodic_orbit for a discrete one"
+    ),
+    Reason.locked: ("the run locks to a whole number of steps; use find_orbits or periodic_orbit"),
+    Reason.chaotic: "the run is chaotic; use lyapunov, or give a guess for an unstable oscillation",
+    Reason.no_closed_curve: (
+        "the run settles on no single closed curve: it is quasiperiodic with further frequencies, "
+        "or still on its way; use lyapunov, or give a guess for an unstable oscillation"
+    ),
+    Reason.no_oscillation: "no oscillation is near the guess; try a closer one, or none",
+    Reason.not_resolved: (
+        "the oscillation is too sharp or too long to be resolved; raise max_harmonics or rtol"
     ),
 }
 

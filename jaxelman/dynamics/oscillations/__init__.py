@@ -1,0 +1,1 @@
+"""Closed curves with a real period, of discrete and delayed networks."""

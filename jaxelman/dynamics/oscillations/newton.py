@@ -1,0 +1,151 @@
+"""Newton's method for a closed curve, at a resolution that adapts to the error between the nodes.
+
+A self-sustained curve has its frequency as one more unknown, and the integral phase condition of
+Doedel (1981) as one more equation: a step must not slide along the curve.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Complex
+
+from ...core.results import Reason
+from .bordered import BorderedSystem
+from .collocation import Collocation, Entries, Linearisation
+from .curve import Curve, to_coefficients, usable_harmonics
+
+# A curve with corners converges so slowly that, by default, this error is accepted for it.
+ROUGH = 1e-4
+_MOST_ITERATIONS, _DAMPINGS = 40, 0.5 ** np.arange(7)
+# An entry that the guess overrates is measured against no less than this share of that swing.
+_LEAST_SHARE_OF_GUESS = 1e-3
+# Each refinement multiplies the harmonics by at least the first and at most the second.
+_LEAST_REFINEMENT, _MOST_REFINEMENT = 1.25, 4
+# If refining by a factor f gains less than f to this power, the curve has corners.
+_SLOWEST_SMOOTH_ORDER = 3.5
+# The numbers that the slopes or the links of all nodes may take: a gigabyte.
+MOST_ENTRIES = 2**27
+_MOST_UNKNOWNS = 2**20
+
+
+class Resolution(NamedTuple):
+    """The limits of refinement.
+
+    Attributes:
+        most_harmonics: The highest that a curve may have.
+        accepts_rough: Whether a curve with corners may miss the tolerance, up to `ROUGH`.
+    """
+
+    most_harmonics: int
+    accepts_rough: bool
+
+
+class SolvedCurve(NamedTuple):
+    """A curve that meets the equations, with its error and the harmonics of its outputs."""
+
+    linear: Linearisation
+    error: float
+    outputs: Complex[np.ndarray, "harmonics m"]
+
+    @property
+    def curve(self) -> Curve:
+        return self.linear.curve
+
+
+def most_harmonics(size: int) -> int:
+    """What fits in memory, for a state of this size. The error is measured at twice as many."""
+    return min(MOST_ENTRIES // (4 * size**2), _MOST_UNKNOWNS // (2 * size))
+
+
+@np.errstate(all="ignore")  # a step that overflows is rejected
+def solve_curve(
+    collocation: Collocation, guess: Curve, accuracy: float, limits: Resolution
+) -> SolvedCurve | Reason:
+    """The curve near a guess, whose harmonics below `accuracy` times its swing mean nothing."""
+    rtol, swing = collocation.rtol, guess.swing
+    noise = collocation.epsilon * abs(guess.coefficients).sum(0) + np.finfo(float).tiny ** 0.25
+    highest = guess.harmonics_needed(max(accuracy, rtol / 16) * swing + noise)
+    highest = min(usable_harmonics(highest), limits.most_harmonics)
+    linear = Linearisation(collocation, guess.resolved_to(highest))
+    least_units = _LEAST_SHARE_OF_GUESS * linear.units
+    goal, last_error, last_highest, failures = max(accuracy / 10, rtol), 1.0, 0, 0
+    while True:
+        corrected = _correct(linear, goal, least_units)
+        if corrected is None:
+            # A coarse mesh may have no solution near a sharp curve.
+            failures += 1
+            if failures > 1 or highest >= limits.most_harmonics:
+                return Reason.not_resolved if last_highest else Reason.no_oscillation
+            curve, wanted = linear.curve, 3 * highest
+        else:
+            curve, (error, outputs) = corrected.curve, corrected.between_nodes()
+            gain = math.log(last_error / error) if 0 < error < last_error else 0.0
+            is_full = highest >= limits.most_harmonics
+            is_rough = highest > last_highest > 0 and (
+                gain < _SLOWEST_SMOOTH_ORDER * math.log(highest / last_highest)
+            )
+            allowed = max(rtol, ROUGH) if limits.accepts_rough and is_rough else rtol
+            if goal == rtol and error <= allowed:
+                return SolvedCurve(corrected, error, outputs)
+            if goal == rtol and (is_full or not np.isfinite(error)):
+                return Reason.not_resolved
+            # On a smooth curve each further harmonic divides the error by the same number.
+            more = math.log(max(2 * error / rtol, 1)) * (highest - last_highest) / max(gain, 1e-9)
+            factor = np.clip(1 + more / highest, _LEAST_REFINEMENT, _MOST_REFINEMENT)
+            wanted = highest * factor if error > rtol else highest
+            goal, last_error, last_highest = rtol, error, highest
+        highest = min(usable_harmonics(wanted), limits.most_harmonics)
+        linear = Linearisation(collocation, curve.resolved_to(highest), least_units)
+
+
+def phase_system(linear: Linearisation) -> BorderedSystem:
+    """The linearised equations, with the frequency and the phase condition if there is no input."""
+    if linear.collocation.is_forced:
+        return BorderedSystem(linear, np.zeros(0), np.zeros(0))
+    along = linear.curve.velocity().nodes / np.square(linear.units)
+    return BorderedSystem(linear, linear.by_frequency[None], along[None])
+
+
+def _correct(linear: Linearisation, goal: float, least_units: Entries) -> Linearisation | None:
+    """Damped Newton steps at one resolution, until the next would be smaller than `goal`."""
+    collocation = linear.collocation
+    for _ in range(_MOST_ITERATIONS):
+        curve, units = linear.curve, linear.units
+        size = np.linalg.norm(linear.residual / units)
+        peak = abs(linear.residual / units).max()
+        if not np.isfinite(size) or _has_collapsed(linear, least_units):
+            return None
+        if (abs(linear.residual) <= linear.rounding / 16).all():
+            return linear
+        # Solve as exactly as the next residual can be, which is about the square of this one.
+        tolerance = min(max(peak, goal / peak / 10, 1e-8), 1e-2) / 10
+        extra = np.zeros(int(not collocation.is_forced))
+        step, extra = phase_system(linear).solve(linear.residual, extra, tolerance)
+        length = max(abs(step / units).max(), abs(extra.sum()) / curve.frequency)
+        if not np.isfinite(length):
+            return None
+        change, is_rounding = to_coefficients(step), (abs(linear.residual) <= linear.rounding).all()
+        for damping in _DAMPINGS:
+            frequency = curve.frequency - damping * extra.sum()
+            if not frequency > 0:
+                continue
+            moved = Curve(curve.coefficients - damping * change, frequency)
+            trial = Linearisation(collocation, moved, least_units)
+            ratio = np.linalg.norm(trial.residual / units) / size
+            if ratio < 1 - damping / 4:
+                break
+            if is_rounding or length < goal:
+                return linear
+        else:
+            return linear if length < ROUGH else None
+        linear = trial
+        if damping == 1 and length * ratio < goal / 4 and peak * ratio < goal / 4:
+            return None if _has_collapsed(linear, least_units) else linear
+    return None
+
+
+def _has_collapsed(linear: Linearisation, least_units: Entries) -> bool:
+    """Whether a self-sustained curve has shrunk to a point, which meets the equations too."""
+    least = np.maximum(least_units, 16 * linear.rounding)
+    return not linear.collocation.is_forced and bool((linear.curve.swing < least).all())
