@@ -53,7 +53,7 @@ def as_array(
 def as_argument(
     name: str, value: Any, shape: Sequence[int | str], dtype: np.dtype, finite: bool = True
 ) -> Float[Array | np.ndarray, "..."]:
-    """`as_array` that leaves host values in NumPy. A compiled program takes them far sooner."""
+    """`as_array` that leaves host values in NumPy, which saves a transfer of its own for each."""
     array = _real_array(name, value)
     core = array.shape[array.ndim - len(shape) :]
     if array.ndim < len(shape) or any(
@@ -118,8 +118,22 @@ def require(name: str, array: Any, test: Callable[[np.ndarray], Any], expected: 
 
 
 def require_single(name: str, batch_shape: tuple[int, ...]) -> None:
+    """Raise if the argument `name` has batch axes."""
     if batch_shape:
-        raise ValueError(f"{name} is a batch of shape {batch_shape}, but one member was expected")
+        raise ValueError(
+            f"{name} is a batch of shape {batch_shape}, but one member was expected; index it first"
+        )
+
+
+def require_type(name: str, value: object, cls: type) -> None:
+    """Raise unless the argument `name` is an instance of `cls`."""
+    if not isinstance(value, cls):
+        found, wanted = (_with_article(each.__name__) for each in (type(value), cls))
+        raise TypeError(f"{name} is {found}, but {wanted} was expected")
+
+
+def _with_article(noun: str) -> str:
+    return f"{'an' if noun[0] in 'AEIOaeio' else 'a'} {noun}"
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:
@@ -141,3 +155,8 @@ def as_key(key: Any) -> PRNGKeyArray:
         found = f"has shape {shape}" if shape else f"is {key!r}"
         raise TypeError(f"key {found}, but one key such as jax.random.key(0) was expected")
     return key
+
+
+def key_or_default(key: Any) -> PRNGKeyArray:
+    """The key of a search, which repeats itself unless the caller gives one."""
+    return jax.random.key(0) if key is None else as_key(key)

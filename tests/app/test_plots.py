@@ -122,3 +122,32 @@ def test_bad_arguments_are_named(example, mam, run, ax):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             draw()
+
+
+def test_every_orbit_of_a_search_is_drawn(ax):
+    found = je.find_orbits(je.Elman.from_weights([[2.0]], [[1.0]]), [[0.0]])
+    je.plot.orbits(found, ax, of="states")
+    drawn = sorted((*line.get_ydata(), line.get_linestyle()) for line in ax.lines)
+    assert [line[2] for line in drawn] == ["-", "--", "-"]
+    assert_allclose([line[1] for line in drawn], [-0.957504, 0, 0.957504], atol=1e-6)
+
+
+def test_equilibria_are_drawn_in_the_chosen_plane(mam, ax):
+    found = je.equilibria(mam)
+    je.plot.equilibria(found, ax, neurons=(3, 1))
+    assert_allclose(points(ax, "stable"), found.points[found.stable][:, [3, 1]])
+    assert len(points(ax, "not stable")) == 5 and ax.get_xlabel() == "$x_{3}$"
+
+
+def test_boxes_are_drawn_by_their_verdict(ax):
+    network = je.DelayedNetwork.from_weights([[2.0]], 1.0)
+    je.plot.boxes(je.certify_box(network, [[0.5], [-1]], [[3], [1]]), ax)
+    spans = [each.get_paths()[0].get_extents().intervalx.tolist() for each in ax.collections[:2]]
+    assert spans == [[0.5, 3], [-1, 1]] and ax.collections[1].get_label() == "not proved"
+    assert_allclose(points(ax, "equilibrium"), [[1.915008, 0]], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", "boxes equilibria orbit orbits phase roots time_courses".split())
+def test_another_kind_of_result_is_refused_by_name(name):
+    with pytest.raises(TypeError, match=r"is a list, but an? \w+ was expected"):
+        getattr(je.plot, name)([])

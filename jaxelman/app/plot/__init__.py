@@ -4,26 +4,30 @@ Without `ax` it makes a new figure. Colours can be told apart by colour-blind re
 """
 
 from .branches import branches
-from .delayed import basins, envelopes, phase, roots, time_courses
+from .certificates import boxes, envelopes
+from .delayed import basins, equilibria, phase, roots, time_courses
 from .design import design
 from .fits import fit
 from .fixed_points import fixed_points
 from .graphs import graph
 from .memories import recall
-from .orbits import multipliers, orbit
+from .orbits import multipliers, orbit, orbits
 from .sweeps import orbit_diagram, regimes
 
 __all__ = [
     "basins",
+    "boxes",
     "branches",
     "design",
     "envelopes",
+    "equilibria",
     "fit",
     "fixed_points",
     "graph",
     "multipliers",
     "orbit",
     "orbit_diagram",
+    "orbits",
     "phase",
     "recall",
     "regimes",

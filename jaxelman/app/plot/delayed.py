@@ -1,4 +1,4 @@
-"""Runs, equilibria, roots and certificates of delayed networks."""
+"""Runs, equilibria, roots and basins of delayed networks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Patch
 
 from ...batching.host import HostArrayLike, as_host_array
-from ...core.checks import as_count, require_single
+from ...core.checks import as_count, require_single, require_type
 from ...dynamics.equilibria.equilibria import Equilibria
 from ...dynamics.equilibria.equilibria import equilibria as find_equilibria
 from ...dynamics.roots.roots import Roots
 from ...dynamics.simulate.simulate import Run, simulate
-from ...models.delayed import AbstractDelayedNetwork
-from ...proofs.delayed.certificate import DelayedCertificate
+from ...models.delayed import AbstractDelayedNetwork, require_delayed
 from ..destinations import (
     FAILED,
     UNSETTLED,
@@ -30,12 +29,16 @@ from .style import (
     BLUE,
     GREY,
     LIGHT_GREY,
-    ORANGE,
     VERMILION,
+    as_plane,
     axes,
     chosen,
     colour,
+    in_plane,
     legend,
+    name_axes,
+    neuron_name,
+    plane_or_line,
 )
 
 # A basin's colour needs only a rough run, and a few looks at its end.
@@ -74,8 +77,8 @@ def time_courses(
     ax = axes(ax)
     for place, neuron in enumerate(neurons):
         curves = np.stack(np.broadcast_arrays(np.asarray(run.ts), ys[..., neuron]), axis=-1)
-        _draw_curves(ax, curves, by_end or colour(place), None if by_end else _name(neuron))
-    ax.set(xlabel="time $t$", ylabel=_name(neurons[0]) if len(neurons) == 1 else "state")
+        _draw_curves(ax, curves, by_end or colour(place), None if by_end else neuron_name(neuron))
+    ax.set(xlabel="time $t$", ylabel=neuron_name(neurons[0]) if len(neurons) == 1 else "state")
     ax.margins(x=0)
     if len(neurons) > 1:
         legend(ax)
@@ -111,14 +114,13 @@ def phase(
         ```
     """
     ys = _members(run)
-    plane = _plane(neurons, ys.shape[-1])
+    plane = as_plane(neurons, ys.shape[-1])
     ax = axes(ax)
     shades = BLUE if equilibria is None else _colours_by_end(run, equilibria)
     _draw_curves(ax, ys[:, np.asarray(run.ts) >= start][..., plane], shades)
     if equilibria is not None:
         _mark_equilibria(ax, equilibria, plane)
-    title = "Phase picture" + f" from $t$ = {start:g}" * (start > 0)
-    ax.set(xlabel=_name(plane[0]), ylabel=_name(plane[1]), title=title)
+    name_axes(ax, plane, "Phase picture" + (f" from $t$ = {start:g}" if start > 0 else ""))
     legend(ax)
     return ax
 
@@ -140,6 +142,7 @@ def roots(roots: Roots, ax: Axes | None = None) -> Axes:
         assert ax.collections[1].get_label() == "not decaying"
         ```
     """
+    require_type("roots", roots, Roots)
     z = np.ravel(np.asarray(roots.roots, complex))
     ax = axes(ax)
     ax.axvline(0, color=GREY, linestyle="--", linewidth=1)
@@ -155,41 +158,31 @@ def roots(roots: Roots, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def envelopes(certificate: DelayedCertificate, ax: Axes | None = None, *, pair: int = 0) -> Axes:
-    """Draw the envelope curves of one pair of a MAM's neurons, with the boxes where they cross.
+def equilibria(
+    found: Equilibria, ax: Axes | None = None, *, neurons: tuple[int, int] | None = None
+) -> Axes:
+    """Draw equilibria in the plane of two neurons: filled if stable, and otherwise hollow.
 
     Args:
-        certificate: What `certify` returns for a MAM.
+        found: What `equilibria` returns for one network.
         ax: Where to draw.
-        pair: An index into `certificate.paper.pairs`.
+        neurons: The neurons along the two axes, by default the first two. A network of one neuron
+            is drawn on a line.
 
     Returns:
         The axes.
 
     Example:
         ```python
-        mam = je.MAM.from_weights([[0, 2], [3, 0]], 1.0, fields=(1, 1))
-        ax = je.plot.envelopes(je.certify(mam))
-        assert ax.get_title().endswith("H2 is proved")
+        ax = je.plot.equilibria(je.equilibria(je.DelayedNetwork.from_weights([[2.0]], 1.0)))
+        assert len(ax.collections[0].get_offsets()) == 2  # the stable ones
         ```
     """
-    if not isinstance(certificate, DelayedCertificate) or certificate.paper is None:
-        raise ValueError("certificate has no envelope curves, which need a MAM that meets H1")
-    drawn = certificate.paper.pairs[chosen("pair", pair, len(certificate.paper.pairs))[0]]
-    x, y = map(_name, drawn.neurons)
+    require_type("found", found, Equilibria)
+    plane = plane_or_line(neurons, found.points.shape[-1])
     ax = axes(ax)
-    ax.fill_between(*drawn.h_curves, color=BLUE, alpha=0.3, label=f"$H^\\pm$({x})")
-    ax.fill_betweenx(*drawn.g_curves, color=ORANGE, alpha=0.3, label=f"$G^\\pm$({y})")
-    ax.plot(drawn.h_curves[0], drawn.h_curves[1:].T, color=BLUE, linewidth=1.2)
-    ax.plot(drawn.g_curves[1:].T, drawn.g_curves[0], color=ORANGE, linewidth=1.2)
-    styles = ("-", "invariant box"), (":", "middle box"), ("-", None)
-    for box, (line, label) in zip(drawn.boxes, styles, strict=False):
-        corner, sides = tuple(box[:, 0]), np.ptp(box, axis=1)
-        ax.add_patch(Rectangle(corner, *sides, fill=False, linestyle=line, label=label, zorder=3))
-    if drawn.holds:
-        ax.scatter(*drawn.witnesses.T, c=BLACK, marker="x", label="witness")
-    verdict = "H2 is proved" if drawn.holds else "H2 is not proved"
-    ax.set(xlabel=x, ylabel=y, title=f"Envelope curves: {verdict}")
+    _mark_equilibria(ax, found, plane)
+    name_axes(ax, plane, "Equilibria")
     legend(ax)
     return ax
 
@@ -227,8 +220,9 @@ def basins(
         assert ax.collections[0].get_array().shape == (4, 4, 3)
         ```
     """
+    require_delayed(network)
     require_single("network", network.batch_shape)
-    plane = _plane(neurons, network.size)
+    plane = as_plane(neurons, network.size)
     found = find_equilibria(network) if equilibria is None else equilibria
     limits = np.outer(reach(found)[plane], [-1, 1]) if limits is None else limits
     limits = as_host_array("limits", limits, (2, 2))
@@ -252,24 +246,16 @@ def basins(
         for end, shade in zip(present, shades, strict=True)
     ]
     ax.set(xlim=limits[0], ylim=limits[1], title="Basins of attraction")
-    ax.set(xlabel=f"history of {_name(plane[0])}", ylabel=f"history of {_name(plane[1])}")
+    ax.set(
+        xlabel=f"history of {neuron_name(plane[0])}", ylabel=f"history of {neuron_name(plane[1])}"
+    )
     legend(ax, keys + ax.get_legend_handles_labels()[0])
     return ax
 
 
-def _name(neuron: int) -> str:
-    return f"$x_{{{neuron}}}$"
-
-
 def _members(run: Run) -> np.ndarray:
+    require_type("run", run, Run)
     return np.reshape(np.asarray(run.ys), (-1, *run.ys.shape[-2:]))
-
-
-def _plane(neurons: Sequence[int], size: int) -> list[int]:
-    plane = chosen("neurons", neurons, size)
-    if len(plane) != 2 or plane[0] == plane[1]:
-        raise ValueError(f"neurons is {neurons}, but two different neurons were expected")
-    return plane
 
 
 def _draw_curves(
@@ -295,5 +281,5 @@ def _mark_equilibria(ax: Axes, found: Equilibria, plane: list[int]) -> None:
     groups = {"stable": (found.stable, BLACK, "w"), "not stable": (~found.stable, "w", BLACK)}
     for label, (members, face, edge) in groups.items():
         if members.any():
-            points = found.points[members][:, plane].T
+            points = in_plane(found.points[members], plane).T
             ax.scatter(*points, s=50, c=face, edgecolors=edge, zorder=3, label=label)

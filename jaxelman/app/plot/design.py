@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ...core.checks import require_single
+from ...core.checks import require_single, require_type
 from ...studies.design.design import Design
 from ...studies.optimise.sensitivity import as_rows
 from .style import COLOURS, GREY, axes, chosen, colour, legend
@@ -36,8 +36,7 @@ def design(
         assert len(je.plot.design(design).figure.axes) == 2
         ```
     """
-    if not isinstance(design, Design):
-        raise TypeError(f"design is a {type(design).__name__}, but a Design was expected")
+    require_type("design", design, Design)
     require_single("design", design.loss.shape)
     outputs = np.asarray(as_rows(design.orbit.outputs))
     channels = chosen("channels", channels, outputs.shape[1])

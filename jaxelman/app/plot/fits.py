@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from ...core.checks import require_type
 from ...studies.fit.fit import Fit
 from .style import GREY, axes, chosen, colour, legend
 
@@ -37,8 +38,7 @@ def fit(
         assert len(je.plot.fit(fitted).lines) == 2
         ```
     """
-    if not isinstance(fit, Fit):
-        raise TypeError(f"fit is a {type(fit).__name__}, but a Fit was expected")
+    require_type("fit", fit, Fit)
     measured, predicted = (
         [one for y in jax.tree.leaves(ys) for one in np.reshape(np.asarray(y), (-1, *y.shape[-2:]))]
         for ys in (fit.outputs, fit.predictions)
@@ -50,9 +50,9 @@ def fit(
     for place, channel in enumerate(channels):
         data, model = measured[index][:, channel], predicted[index][:, channel]
         errors = (model - data)[~np.isnan(data)]
-        label = f"output {channel}" + (
-            f", RMSE {np.mean(errors**2) ** 0.5:.3g}" if errors.size else ""
-        )
+        label = f"output {channel}"
+        if errors.size:
+            label += f", RMSE {np.mean(errors**2) ** 0.5:.3g}"
         ax.plot(data, color=colour(place) if len(channels) > 1 else GREY, alpha=0.6, **dots)
         ax.plot(model, color=colour(place), linewidth=1.2, label=label)
     legend(

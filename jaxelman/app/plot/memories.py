@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from matplotlib.axes import Axes
 
-from ...core.checks import require_single
+from ...core.checks import require_single, require_type
 from ...studies.memories.recall import Recall
 from .style import BLACK, GREY, LIGHT_GREY, axes, colour, legend
 
@@ -33,8 +33,7 @@ def recall(
         assert ax.get_ylabel() == "overlap"
         ```
     """
-    if not isinstance(recall, Recall):
-        raise TypeError(f"recall is a {type(recall).__name__}, but a Recall was expected")
+    require_type("recall", recall, Recall)
     require_single("recall", recall.index.shape)
     choices = ("overlaps", "states") if recall.overlaps.size else ("states",)
     if of not in (None, *choices):

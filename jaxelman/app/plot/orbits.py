@@ -5,11 +5,13 @@ from typing import Literal
 
 import jax
 import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
-from ...core.checks import require_single
+from ...core.checks import as_count, require_single, require_type
+from ...dynamics.attractors.found import Orbits
 from ...dynamics.orbits.orbit import Orbit
 from ...dynamics.stability.floquet import Spectrum
 from .style import (
@@ -57,20 +59,69 @@ def orbit(
         assert len(ax.lines) == 1
         ```
     """
-    if of not in ("outputs", "states"):
-        raise ValueError(f"of is {of!r}, but 'outputs' or 'states' was expected")
+    require_type("orbit", orbit, Orbit)
     require_single("orbit", orbit.success.shape)
     if not orbit.success:
         raise ValueError(f"orbit holds nothing to draw ({orbit.result})")
-    leaves = jax.tree.leaves(getattr(orbit, of))
-    values = np.hstack([np.reshape(leaf, (orbit.period, -1)) for leaf in leaves])
-    steps = np.arange(periods * orbit.period + 1)
+    values = _rows(orbit, of)
+    steps = np.arange(as_count("periods", periods) * orbit.period + 1)
     ax = axes(ax)
     noun = of.removesuffix("s")
     draw_channels(ax, values[steps % orbit.period], noun, channels)
     ax.set(ylabel=noun, title=f"Orbit of period {orbit.period}")
     legend(ax)
     return ax
+
+
+def orbits(
+    found: Orbits,
+    ax: Axes | None = None,
+    *,
+    of: Literal["outputs", "states"] = "outputs",
+    channel: int = 0,
+) -> Axes:
+    """Draw all the orbits of a search against the step k: solid if stable, and otherwise dashed.
+
+    Args:
+        found: What `find_orbits` returns. Shorter orbits repeat, up to the longest period.
+        ax: Where to draw.
+        of: Whether to draw `orbit.outputs[k]` or `orbit.states[k]`.
+        channel: Which of their entries.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        ax = je.plot.orbits(je.find_orbits(je.Elman.from_weights([[2.0]], [[1.0]]), [[0.1]]))
+        assert [line.get_linestyle() for line in ax.lines] == ["-", "-", "--"]
+        ```
+    """
+    require_type("found", found, Orbits)
+    if not len(found):
+        raise ValueError("found holds no orbit to draw")
+    rows = [_rows(each, of) for each in found]
+    (channel,) = chosen("channel", channel, rows[0].shape[1])
+    steps = np.arange(found.periods.max() + 1)
+    ax = axes(ax)
+    for index, (values, stable) in enumerate(zip(rows, found.stable, strict=True)):
+        curve = values[steps % len(values), channel]
+        if stable:
+            ax.plot(curve, color=colour(index), label=f"orbit {index}, period {len(values)}")
+        else:
+            label = "not stable" if index == found.stable.argmin() else None
+            ax.plot(curve, "--", color=GREY, label=label)
+    ax.set(xlabel="step $k$", ylabel=f"{of.removesuffix('s')} {channel}", title="Periodic orbits")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    legend(ax)
+    return ax
+
+
+def _rows(orbit: Orbit, of: str) -> Float[np.ndarray, "period channels"]:
+    if of not in ("outputs", "states"):
+        raise ValueError(f"of is {of!r}, but 'outputs' or 'states' was expected")
+    leaves = jax.tree.leaves(getattr(orbit, of))
+    return np.hstack([np.reshape(leaf, (orbit.period, -1)) for leaf in leaves])
 
 
 def draw_channels(

@@ -1,8 +1,9 @@
-"""What the plots share: colours, axes and legends."""
+"""What the plots share: colours, axes, legends, and the choice of what to draw."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
@@ -53,3 +54,34 @@ def chosen(name: str, indices: Sequence[int] | int | None, size: int) -> list[in
     if not picked or max(picked) >= size:
         raise ValueError(f"{name} is {indices}, but numbers from 0 to {size - 1} were expected")
     return picked
+
+
+def neuron_name(neuron: int) -> str:
+    return f"$x_{{{neuron}}}$"
+
+
+def as_plane(neurons: Sequence[int], size: int) -> list[int]:
+    """Check the choice of the neurons along the two axes."""
+    plane = chosen("neurons", neurons, size)
+    if len(plane) != 2 or plane[0] == plane[1]:
+        raise ValueError(f"neurons is {neurons}, but two different neurons were expected")
+    return plane
+
+
+def plane_or_line(neurons: Sequence[int] | None, size: int) -> list[int]:
+    """`as_plane`, where None chooses the first two neurons, or the only one."""
+    return list(range(min(size, 2))) if neurons is None else as_plane(neurons, size)
+
+
+def in_plane(states: Float[np.ndarray, "K n"], plane: list[int]) -> Float[np.ndarray, "K 2"]:
+    """Where states are drawn. A line lies at the height 0."""
+    return np.pad(states[:, plane], ((0, 0), (0, 2 - len(plane))))
+
+
+def name_axes(ax: Axes, plane: list[int], title: str) -> None:
+    """Label the axes of a plane or a line of neurons."""
+    ax.set(xlabel=neuron_name(plane[0]), title=title)
+    if len(plane) == 2:
+        ax.set_ylabel(neuron_name(plane[1]))
+    else:
+        ax.set_yticks([])
