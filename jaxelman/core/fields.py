@@ -21,8 +21,9 @@ def member_field(rank: int | None, training: Training = "always", **options: Any
     """Declare a field whose arrays have `rank` axes for one member, after any batch axes.
 
     Args:
-        rank: Such as 2 for a matrix. With None, the field has no batch axes.
-        training: When `trainable` picks it: "always", "never", or with its "alpha" or "delays".
+        rank: The number of axes, such as 2 for a matrix. With None, the field has no batch axes.
+        training: Whether `trainable` selects it: "always" or "never". With "alpha" or "delays", it
+            does only when its argument of that name is true.
         **options: For `equinox.field`, such as a default.
 
     Returns:

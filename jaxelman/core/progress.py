@@ -26,7 +26,7 @@ def progress(
     Args:
         description: The text before the bar.
         total: The amount at which the bar is full, or None if that is unknown.
-        show: True or False to insist. By default a bar appears after half a second, on a terminal
+        show: Whether to show it. By default a bar appears after half a second, on a terminal
             or in a notebook that has ipywidgets.
     """
     if not _outermost.acquire(blocking=False):

@@ -65,20 +65,21 @@ _MESSAGES = {
     Reason.diverged: "the state grew without bound",
     Reason.not_converged: "no orbit was found; try a guess, or more restarts",
     Reason.singular: (
-        "a Floquet multiplier is 1, so no isolated orbit is here "
-        "(for a linear output layer, condition A11 fails)"
+        "a Floquet multiplier is 1, so there is no isolated orbit here, as at a fold or where a "
+        "linear loop resonates (for an OHFElman, certify reports that as condition A11)"
     ),
     Reason.max_steps_reached: "the run needs more steps; raise max_steps or the tolerances",
     Reason.tolerance_not_met: (
-        "no step meets the tolerances in this precision, or the state blows up; "
-        "raise them, or use float64"
+        "the state blows up, or no step size meets the tolerances in this precision; "
+        "raise rtol and atol, or use float64"
     ),
     Reason.capacity_exceeded: (
-        "the longest delay spans more steps than the buffer holds; raise capacity or the tolerances"
+        "the longest delay spans more solver steps than the history buffer holds; "
+        "raise capacity or the tolerances"
     ),
     Reason.stalled: (
         "no step along the branch converges, however short: the equations jump or are singular "
-        "here, or this precision cannot resolve them"
+        "here, or this precision cannot resolve them; in float32, try float64"
     ),
     Reason.bifurcation_lost: (
         "no such bifurcation is near the given one; change the network in smaller steps, or "

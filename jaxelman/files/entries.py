@@ -14,7 +14,7 @@ from .numbers import parse_number
 Shape = ParamSpec("Shape")
 Read = TypeVar("Read")
 
-# What the papers and other tools call our keys. These are suggested, never assumed.
+# What publications and other tools call our keys. These are suggested, never assumed.
 _USUAL_NAMES = {
     "u": "inputs",
     "tau": "delays",

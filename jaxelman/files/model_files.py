@@ -72,7 +72,7 @@ def read_model(name_or_file: str | os.PathLike, inputs: str | os.PathLike | None
         `histories` and `duration`, each of which is None if the file has none.
 
     Raises:
-        ValueError: With one line that names the file, the key and the cure.
+        ValueError: With one line that names the file and the key, and says what to change.
 
     Example:
         ```python
@@ -128,8 +128,8 @@ def _kind(entries: Entries) -> str:
             return kind
     found = f" (it has {reprlib.repr(list(entries.values))})" if entries.values else ""
     raise ValueError(
-        f"the key model is missing, and so are A, W and layers{found}; name the arrays as in the "
-        "file that `jaxelman template` prints"
+        f"the key model is missing, and so are A, W and layers{found}, so the kind of network is "
+        "unknown; name the arrays as in the file that `jaxelman template` prints"
     )
 
 

@@ -86,7 +86,7 @@ def _require_one_octave_matrix(lines: list[str]) -> None:
 
 
 def _delimiter(lines: list[str], columns: int | None) -> str:
-    """What parts the cells of the last row. A space stands for any run of spaces."""
+    """What separates the cells of the last row. A space stands for any run of spaces."""
     lines = [line.strip() for line in lines if line.strip()]
     last = next((line for line in reversed(lines) if re.search(r"\d", line)), "")
     for mark in ";\t|":
@@ -124,7 +124,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _is_step(row: _Row, delimiter: str) -> bool:
-    """Whether a row holds a number. Where spaces part the cells, a title may hold one too."""
+    """Whether a row holds a number. Where spaces separate cells, a title may hold one too."""
     if not row.filled or _is_pandas_header(row):
         return False
     return (all if delimiter == " " else any)(map(_is_value, row.filled))
@@ -145,7 +145,7 @@ def _headers(above: list[_Row], below: list[_Row], delimiter: str) -> list[_Row]
     last, width = texts[-1], len(below[0].filled) if below else 1
     if _is_pandas_header(last):
         return [last]
-    # Spaces also part the words of a title, or of a name such as "Channel 1".
+    # Spaces also separate the words of a title, or of a name such as "Channel 1".
     is_phrase = delimiter == " " and len(last.cells) != width
     names = [" ".join(last.cells)] if is_phrase else last.filled
     is_sentence = len(names) == 1 and len(re.findall(r"[^\W\d]{2,}", names[0])) > 1
@@ -283,16 +283,16 @@ def _require_times(steps: list[_Row], column: int) -> None:
 
 
 def _require_one_decimal_mark(steps: list[_Row], delimiter: str) -> None:
-    """Refuse 1,234 and 1.234 where the mark could part thousands."""
+    """Refuse 1,234 and 1.234 where the mark could be a thousands separator."""
     cells = [(row.line, cell) for row in steps for cell in row.cells]
     shown = {m for m in ".," for _, cell in cells if m in cell and not _THOUSANDS.fullmatch(cell)}
-    # Spreadsheets part cells by semicolons where the comma is the decimal mark.
+    # Spreadsheets separate cells by semicolons where the comma is the decimal mark.
     decimal = shown or ({".", ","} if delimiter == ";" else {"."})
     for line, cell in cells:
         if _THOUSANDS.fullmatch(cell) and (len(shown) > 1 or cell[-4] not in decimal):
             raise ValueError(
-                f"line {line} holds {cell!r}, whose mark could part thousands or decimals; write "
-                "every number with a decimal point, and with no other mark"
+                f"line {line} holds {cell!r}, whose mark could be a thousands separator or a "
+                "decimal mark; write every number with a decimal point, and with no separator"
             )
 
 
@@ -307,7 +307,7 @@ def _refuse_text(row: _Row) -> NoReturn:
 
 
 def _refuse_cell(line: int, cell: str) -> NoReturn:
-    other_cure = "start a line of text with '# '" if cell else "delete the line if it is no step"
+    other_cure = "start a line of text with '# '" if cell else "delete the line if it is not data"
     raise ValueError(
         f"line {line} holds {reprlib.repr(cell)}; write a finite number such as 0.5 or 1/3, or "
         f"{other_cure}"

@@ -13,6 +13,7 @@ import wadler_lindig
 from jaxtyping import Array, ArrayLike
 
 from ..batching.host import rounding_of
+from ..core.checks import Numbers
 from ..core.contexts import standard_modes
 from ..intervals import elementary
 from ..intervals.arithmetic import LIBRARY_ERROR, Floats, Interval, down, quietly, up
@@ -24,7 +25,6 @@ from .activation_sums import WeightedSum
 
 # Maps the ends (low, high) of intervals to the ends of a range on each.
 Range = Callable[[Floats, Floats], tuple[ArrayLike, ArrayLike]]
-Numbers = Sequence[int | float] | ArrayLike
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -32,8 +32,8 @@ class Activation:
     """A function of one number, applied to each entry of an array.
 
     Proofs read the ranges of its values and slopes from the function itself. State them only if it
-    uses something that cannot be enclosed, or to give sharper ones. The two ranges take NumPy
-    arrays `(low, high)`, whose entries may be infinite.
+    uses an operation that interval arithmetic does not cover, or to give sharper ones. The two
+    ranges take NumPy arrays `(low, high)`, whose entries may be infinite.
 
     Args:
         name: What reports call it.
@@ -77,7 +77,7 @@ class Activation:
         scale: Numbers = 1.0,
         offset: int | float = 0.0,
     ) -> "Activation":
-        """Build `offset + scale * f(gain * x + shift)`, with every fact that f has for proofs.
+        """Build `offset + scale * f(gain * x + shift)`, with the bounds for proofs that f has.
 
         Lists for `gain`, `shift` and `scale` give a sum with one term for each entry.
 
@@ -385,4 +385,4 @@ def _try_facts(kind: Activation) -> None:
     if violation := find_violation(function, kind.values, kind.slopes):
         fact = "slope_range" if violation.of_slopes else "bounds or value_range"
         where = f"[{violation.low:.4g}, {violation.high:.4g}]"
-        raise ValueError(f"the activation {kind} does not keep to its {fact} on {where}")
+        raise ValueError(f"the activation {kind} does not keep to its stated {fact} on {where}")

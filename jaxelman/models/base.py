@@ -122,7 +122,7 @@ class AbstractNetwork(AbstractModel):
             state: Like `rest_state`, with any batch axes. All batch axes broadcast.
 
         Returns:
-            The outputs, whose row k answers row k of `inputs`, and the state after the last row.
+            The outputs, whose row k is that for `inputs[k]`, and the state after the last row.
         """
         # Binding a module's method, or walking its fields, costs as much as a short run. So the
         # methods come from the class.
@@ -146,7 +146,7 @@ class AbstractNetwork(AbstractModel):
             state: Like `rest_state`, with any batch axes.
 
         Returns:
-            Like the state, as (..., time, n). Row k is the state that `inputs[k]` meets.
+            Like the state, as (..., time, n). Row k is the state just before `inputs[k]` acts.
 
         Example:
             ```python
@@ -166,7 +166,7 @@ class AbstractNetwork(AbstractModel):
     def clip_factors(self) -> Self:
         """The same network, with each alpha and gamma stored as it is used: within [0, 1).
 
-        Outside that range a factor has no gradient. Call this after each update that trains one.
+        Outside that range a factor has no gradient, so call this after each update that trains one.
         """
         leaves, structure = jax.tree.flatten(self)
         return structure.unflatten(
@@ -194,7 +194,9 @@ class AbstractNetwork(AbstractModel):
             given = structure.flatten_up_to(state)
         except ValueError:
             found = jax.tree.structure(state)
-            raise ValueError(f"{name} is a {found}, but a {structure} was expected") from None
+            raise ValueError(
+                f"{name} has the structure {found}, but the network's state has {structure}"
+            ) from None
         leaves = [
             as_array(name, leaf, (*axes, *like.shape), dtype)
             for leaf, like in zip(given, rest, strict=True)
@@ -283,7 +285,7 @@ def unroll_by_parts(
 def _unroll(
     network: AbstractNetwork, inputs: Array, state: Array | None, in_pieces: bool = True
 ) -> tuple[PyTree, PyTree]:
-    """Run a batch. If it may be run `in_pieces`, a long eager run is."""
+    """Run a batch. With `in_pieces`, a long eager run is cut up, so that Ctrl-C can end it."""
     batch = Batch.of(inputs=(inputs, 2), network=(network, None), state=(state, 1))
     if in_pieces and not is_transformed() and inputs.shape[-2] > (length := piece_length(batch)):
 

@@ -26,7 +26,7 @@ from .weights import Weights, WeightsLike, as_square, blank_weights
 
 # `from_synapses` gives up to this many neurons plain arrays, which are simpler to work with.
 _MOST_DENSE = 64
-_DENSE_USES = "`synapses`, which equilibria, roots and proofs read,"
+_DENSE_USES = "equilibria, characteristic_roots, certify or any other use of `synapses`"
 
 
 class Synapses(NamedTuple):
@@ -98,7 +98,7 @@ class AbstractDelayedNetwork(AbstractModel):
 
     @property
     def longest_delay(self) -> Float[Array, "*#batch"]:
-        """Of the links whose weights are not zero."""
+        """The longest delay of the links whose weights are not zero."""
         W = self.effective_weights
         weights = jnp.where(W.is_link, W.values, 0) if isinstance(W, SparseMatrix) else W
         return jnp.where(weights != 0, self.delays, 0).max((-2, -1))
@@ -235,7 +235,7 @@ class DelayedNetwork(AbstractDelayedNetwork):
         delays = as_array("delay of synapses", delays, (len(links),), dtype)
         require("delay of synapses", delays, lambda delay: delay >= 0, "zero or more")
         if weights.ndim > 1 or delays.ndim > 1:
-            raise ValueError("synapses holds arrays, but one weight and delay a link was expected")
+            raise ValueError("synapses holds arrays, but each weight and delay must be one number")
         shape = n, n * int(columns.max(initial=0) // n + 1)
         W, delays = (from_links(rows, columns, values, shape) for values in (weights, delays))
         if n > _MOST_DENSE:
@@ -258,7 +258,7 @@ class DelayedNetwork(AbstractDelayedNetwork):
 
 
 def require_delayed(network: object) -> None:
-    """Raise unless it has the one delayed equation that the solvers know."""
+    """Raise unless the network runs the built-in delay equation, which the solvers assume."""
     if not isinstance(network, AbstractDelayedNetwork):
         found = type(network).__name__
         raise TypeError(f"network is a {found}, but a DelayedNetwork or a MAM was expected")
@@ -313,12 +313,12 @@ def as_delays(value: WeightsLike, W: Weights) -> Float[Array, "*batch _ _"]:
 
 
 def _on_links(delays: SparseMatrix, W: SparseMatrix) -> Float[Array, "*batch _ _"]:
-    """Sparse delays, laid out like the weights. A link with no stored delay has none."""
+    """Sparse delays, laid out like the weights. A link with no stored delay has the delay 0."""
     pattern = [(matrix.columns, matrix.extra_rows) for matrix in (delays, W)]
     if not is_concrete(pattern) or max(delays.columns.ndim, W.columns.ndim) > 2:
         raise ValueError(
-            "sparse delays need one known pattern of links, but W or delays is a list or has "
-            "traced indices; give one delay, or build each network outside jit"
+            "sparse delays cannot be matched to the links of W if either is a list of matrices or "
+            "has traced indices; give one delay for all links, or build each network outside jit"
         )
     with jax.ensure_compile_time_eval():
         stored, wanted = (

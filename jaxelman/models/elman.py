@@ -163,13 +163,15 @@ class Elman(AbstractElman):
 
         x = f(A s + B u + hidden_bias);   y = g(C x + output_bias);   s' = alpha s + x
 
+    The context is the hidden layer's last value x, plus a fading sum of its earlier ones.
     The constructor draws random weights and zero biases. `from_weights` takes given ones.
 
     Args:
         in_size: The number of inputs r.
         hidden_size: The number of hidden neurons n.
         out_size: The number of outputs m.
-        alpha: In [0, 1). Zero gives the classical network, and more the modified one.
+        alpha: The context factor, in [0, 1): the share of s that is kept at each step. Zero gives
+            the classical network.
         activation: f, as a name, an elementwise function, or a list with one for each neuron.
         output_activation: g, likewise.
         key: A JAX random key.

@@ -21,16 +21,19 @@ from .delayed import AbstractDelayedNetwork, as_delays, blank_links, normal_weig
 from .offers import built_in
 from .weights import WeightsLike, as_square
 
+_NO_LINK = "0, since it lies inside a field, and a MAM has links only between fields"
+
 
 @built_in()
 class MAM(AbstractDelayedNetwork):
-    """A multidirectional associative memory: a delayed network with no link inside a field.
+    """A multidirectional associative memory: a delayed network whose neurons form groups.
 
-    The neurons are numbered field by field. The constructor draws random weights.
+    The groups are called fields, and no link joins two neurons of one field. The neurons are
+    numbered field by field. The constructor draws random weights.
 
     Args:
         fields: The number of neurons in each field.
-        delays: As for `DelayedNetwork`, like the arguments that follow.
+        delays: As for `DelayedNetwork`, and so are `decay`, `bias`, `activation` and `key`.
 
     Example:
         ```python
@@ -78,8 +81,7 @@ class MAM(AbstractDelayedNetwork):
         if sum(fields) != W.shape[-1]:
             raise ValueError(f"fields {fields} hold {sum(fields)} neurons, but W has {W.shape[-1]}")
         if not isinstance(W, SparseMatrix):
-            inside = "0, since it lies inside a field"
-            require("W", W, lambda W: (W == 0) | _between(fields), inside)
+            require("W", W, lambda W: (W == 0) | _between(fields), _NO_LINK)
         else:
             W = _without_links_inside(W, fields)
         return cls._from_fields(W, as_delays(delays, W), decay, bias, activation, fields=fields)
@@ -101,7 +103,7 @@ class MAM(AbstractDelayedNetwork):
 
     @property
     def paper_fields(self) -> tuple[int, ...]:
-        """The sizes of the fields that the MAM paper's hypotheses pair up."""
+        """The sizes of the fields that the hypotheses in `proofs/papers/mam.py` pair up."""
         return self.fields
 
     def field(self, index: int) -> slice:
@@ -141,5 +143,5 @@ def _without_links_inside(W: SparseMatrix, fields: tuple[int, ...]) -> SparseMat
         wrong = inside & (W.values != 0)
         if is_concrete(wrong) and wrong.any():
             i, j = (int(jnp.broadcast_to(x, wrong.shape)[wrong][0]) for x in (W.rows, W.columns))
-            raise ValueError(f"W[{i}, {j}] must be 0, since it lies inside a field")
+            raise ValueError(f"W[{i}, {j}] must be {_NO_LINK}")
         return replace(W, columns=jnp.where(inside, sum(fields), W.columns))

@@ -5,17 +5,17 @@ Besides its equations, a class may declare these, each under a fixed name:
     as_layered           its form for proofs and plots: the same network as a graph of layers
     with_graph_arrays    the way back from that form, with other weights and biases
     gated_layers         its GRU or LSTM layers, for proofs, or () if they are not the usual ones
-    paper_layers         the loops to which the Elman paper's assumptions apply
-    paper_fields         the fields to which the MAM paper's hypotheses apply
+    paper_layers         the loops to which the assumptions in proofs/papers/elman.py apply
+    paper_fields         the fields to which the hypotheses in proofs/papers/mam.py apply
     linear_loop          the matrix of a linear feedback loop, for one network, or None
     unroll_by_parts      a whole run that is quicker than one step after another
-    in_units             how its weights take up the scaling of data, for `fit`
+    in_units             its weights with a scaling of the data folded in, for `fit`
     state_units          the scaling of its state that results
     variables            its named variables at one step, for reports
     file_structure       what a saved file holds besides the arrays, with `from_file_structure`
 
 Each describes the equations of the class that wrote it. A subclass that changes those equations
-inherits the attribute, but not its truth, so ask `offers` and never `hasattr`.
+inherits an attribute that no longer describes it, so ask `offers` and never `hasattr`.
 """
 
 import functools

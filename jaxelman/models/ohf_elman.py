@@ -27,11 +27,12 @@ from .weights import (
 
 @built_in(lanes=True)
 class OHFElman(AbstractElman):
-    """An Elman network with output feedback, whose state is s followed by the output context r.
+    """An output-hidden feedback (OHF) Elman network, whose output layer has a context r too.
 
         y = g(C x + D r + output_bias);   r' = gamma r + y
 
-    The hidden layer and the other arguments are those of `Elman`.
+    The state is the hidden context s followed by r. The hidden layer and the other arguments are
+    those of `Elman`.
 
     Args:
         gamma: The output context's factor, in [0, 1).

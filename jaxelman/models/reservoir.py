@@ -36,7 +36,8 @@ from .weights import (
     for_graph,
 )
 
-# A link costs as much as this many entries of a dense matrix: in the cache, and beyond this size.
+# A sparse link costs as much as this many dense entries: up to the size at which a dense matrix
+# still fits in the cache, and beyond it.
 _CACHED_LINK_COST, _LINK_COST, _CACHED_SIZE = 16, 5, 400
 _ALL_EIGENVALUES = 512  # beyond this size, Arnoldi's method finds the largest sooner
 # A random matrix has many eigenvalues of nearly the largest size, so ask for several.
@@ -55,8 +56,8 @@ class Reservoir(AbstractNetwork):
     Args:
         in_size: The number of inputs r.
         size: The number of units n.
-        spectral_radius: Of W, whose links are normal. An array makes a batch.
-        density: The share of the units that each one hears. W is sparse where that is quicker.
+        spectral_radius: That of W, whose entries are Gaussian. An array makes a batch.
+        density: The share of W's entries that are not zero. W is sparse where that is quicker.
         input_scale: W_in is uniform in ±input_scale. An array makes a batch.
         leak: In (0, 1], for all units or for each. A batch of leaks has shape (..., 1).
         bias: For all units or for each. Zero by default.
@@ -118,7 +119,7 @@ class Reservoir(AbstractNetwork):
         Args:
             W: From the state to the units.
             W_in: From the input to the units.
-            leak: As for the constructor, like `bias` and `activation`.
+            leak: As for the constructor, and so are `bias` and `activation`.
             readout: A matrix (m, n), or a tuple of it and a bias (m,). Without it, y = h'.
 
         Returns:
@@ -263,7 +264,8 @@ def _draw(
     """W of spectral radius 1 and W_in in ±1, for each key."""
     if not is_concrete(key):
         raise TypeError(
-            "key is traced, but a reservoir is drawn on the host; pass an array of keys"
+            "key is traced, but a reservoir is drawn with NumPy, outside jit and vmap; for a "
+            "batch of reservoirs, pass an array of keys"
         )
     is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     with jax.ensure_compile_time_eval():

@@ -1,4 +1,4 @@
-"""The scaling of data, and how a layer's weights take it up."""
+"""The scaling of data, and how to fold it into a layer's weights."""
 
 from typing import NamedTuple
 

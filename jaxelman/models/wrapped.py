@@ -25,7 +25,7 @@ class StepNetwork(AbstractNetwork):
     def step(self, state: PyTree, u: Float[Array, " r"]) -> tuple[PyTree, PyTree]:
         returned = self.function(state, u)
         if not (isinstance(returned, tuple | list) and len(returned) == 2):
-            raise TypeError("step must return a pair, (state, y)")
+            raise TypeError("step must return a pair: the next state and the output")
         return returned[0], returned[1]
 
 

@@ -1,5 +1,6 @@
 """One call for everything that can be proved of a network as a whole."""
 
+from collections.abc import Callable
 from typing import overload
 
 import numpy as np
@@ -16,12 +17,18 @@ from .step_form import require_provable
 
 @overload
 def certify(
-    network: AbstractNetwork, period: int | None = None, *, input_bound: HostArrayLike | None = None
+    network: AbstractNetwork,
+    period: int | None = None,
+    *,
+    input_bound: HostArrayLike | None = None,
+    progress: bool | None = None,
 ) -> Certificate: ...
 
 
 @overload
-def certify(network: AbstractDelayedNetwork) -> DelayedCertificate: ...
+def certify(
+    network: AbstractDelayedNetwork, *, progress: bool | None = None
+) -> DelayedCertificate: ...
 
 
 def certify(
@@ -29,19 +36,22 @@ def certify(
     period: int | None = None,
     *,
     input_bound: HostArrayLike | None = None,
+    progress: bool | None = None,
 ) -> Certificate | DelayedCertificate | IfBatched:
     """Prove what can be proved of a network, on the host and with outward rounding.
 
     True in a certificate means proved. False means not proved, and the printed report says why.
 
     Args:
-        network: An Elman, OHF Elman or layered network, a reservoir, a GRU or an LSTM, whose orbits
-            under every input are then the subject. Or a MAM or `DelayedNetwork`, whose equilibria
-            are.
-        period: The period of the input. Only condition A11, of an OHF network, needs it.
+        network: For claims about the orbits under every input: an Elman, OHF Elman or layered
+            network, a reservoir, a GRU or an LSTM. For claims about equilibria: a `MAM` or a
+            `DelayedNetwork`.
+        period: The period of the input. It matters only for an `OHFElman` with a linear output
+            layer, whose feedback could resonate at that period.
         input_bound: Only inputs with `|u| <= input_bound` count: one number, or one for each input.
-            A GRU or an LSTM needs it for a factor below 1, and an LSTM for a finite box. The claims
-            for other discrete networks hold for all inputs anyway.
+            A GRU or an LSTM needs it for a contraction factor below 1, and an LSTM for a finite
+            `box`. The claims for other discrete networks hold for all inputs anyway.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         A `Certificate` or a `DelayedCertificate`. A batch of networks gives a `PerMember` of them.
@@ -52,23 +62,29 @@ def certify(
         assert proof.exists and not proof.unique
         ```
     """
+    prove = _prover(network, period, input_bound)
+    return for_each_member("certify", prove, show=progress, network=(network, None))
+
+
+def _prover(
+    network: AbstractNetwork | AbstractDelayedNetwork,
+    period: int | None,
+    input_bound: HostArrayLike | None,
+) -> Callable[..., Certificate | DelayedCertificate]:
+    """Check the arguments, and return the function that certifies one member of the batch."""
     if isinstance(network, AbstractDelayedNetwork):
         require_delayed(network)
         for name, value in (("period", period), ("input_bound", input_bound)):
             if value is not None:
-                raise ValueError(f"{name} is {value}, but a delayed network's proofs take none")
-        return for_each_member("certify", certify_delayed, network=(network, None))
+                raise ValueError(f"{name} is {value}, but it applies only to discrete networks")
+        return certify_delayed
     period = None if period is None else as_count("period", period)
     if gated_layers(network):
         bound = _as_input_bound(input_bound, network.in_size)
-        return for_each_member(
-            "certify", lambda network: certify_gated(network, bound), network=(network, None)
-        )
+        return lambda network: certify_gated(network, bound)
     require_provable("certify", network, ", a GRU or an LSTM, or a MAM or DelayedNetwork")
     _as_input_bound(input_bound, network.in_size)
-    return for_each_member(
-        "certify", lambda network: certify_discrete(network, period), network=(network, None)
-    )
+    return lambda network: certify_discrete(network, period)
 
 
 def _as_input_bound(input_bound: HostArrayLike | None, size: int | None) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-# More margins than this are summed up, and larger matrices are not printed.
+# Of more margins than this only the least is printed, and larger matrices are not printed.
 _MARGINS_SHOWN, _LARGEST_MATRIX_SHOWN = 6, 4
 
 
@@ -86,10 +86,16 @@ def _rounded(value: float, digits: int, rounding: str) -> str:
     return f"{value:.{digits}g}"
 
 
-def report(title: str, *sections: Mapping[str, object]) -> str:
-    """A title above groups of labelled rows. Empty rows and groups are left out."""
-    blocks = []
+def report(title: str, *sections: Mapping[str, object] | str) -> str:
+    """A title above groups of labelled rows. Empty rows and groups are left out.
+
+    A string is the heading of the group that follows it.
+    """
+    blocks, heading = [], []
     for section in sections:
+        if isinstance(section, str):
+            heading = [f"  {line}" for line in section.splitlines()]
+            continue
         rows = {label: str(text) for label, text in section.items() if str(text)}
         width = max(map(len, rows), default=0) + 2
         lines = (
@@ -97,5 +103,6 @@ def report(title: str, *sections: Mapping[str, object]) -> str:
             for label, text in rows.items()
             for index, line in enumerate(text.split("\n"))
         )
-        blocks.append("\n".join(lines))
+        blocks.append("\n".join([*heading, *lines]) if rows else "")
+        heading = []
     return (title + "\n" + "\n\n".join(filter(None, blocks))).rstrip()

@@ -201,9 +201,9 @@ def require_provable(caller: str, network: object, others: str = "") -> None:
     expected = f"an Elman, OHFElman, Reservoir, LayeredNetwork or AbstractGraphNetwork{others}"
     if isinstance(network, AbstractNetwork) or callable(network):
         raise TypeError(
-            f"{caller} cannot look inside a {type(network).__name__}: for every input, a proof "
-            f"needs the weights, which a wrapped step hides. Give it {expected}. certify_orbit "
-            "and find_orbits(prove=True) take any network"
+            f"{caller} cannot look inside a {type(network).__name__}: to cover every input, a "
+            f"proof needs the weights as a graph of layers. Give it {expected}. For one input, "
+            "certify_orbit and find_orbits(prove=True) take any network"
         )
     raise TypeError(f"network is a {type(network).__name__}, but {expected} was expected")
 
@@ -228,7 +228,8 @@ def step_form(
     size = graph.state_size + sum(sizes[name] for name in names)
     if size > MAX_SIZE:
         raise ValueError(
-            f"the state and the neurons that feed it number {size}, but proofs take {MAX_SIZE}"
+            f"the network is too large for a proof: its state and the neurons that feed it number "
+            f"{size}, over the limit of {MAX_SIZE}"
         )
 
     blocks = {

@@ -85,7 +85,7 @@ def test_a_flax_cell_runs_as_in_flax():
         (lambda: je.from_step(max, None), "at least one array"),
         (lambda: je.from_step(lambda s, u: s, [0.0])(INPUTS), "must return a pair"),
         (lambda: je.from_step(lambda s, u: (u, u), [0.0])(INPUTS), r"\(1,\) into .* \(2,\)"),
-        (lambda: je.from_step(max, REST)(INPUTS, np.zeros(7)), "state is a"),
+        (lambda: je.from_step(max, REST)(INPUTS, np.zeros(7)), "state has the structure"),
         (lambda: je.from_cell(eqx.nn.Linear(2, 3, key=KEY)), "cell is a Linear"),
         (lambda: je.from_cell(eqx.nn.GRUCell(2, 3, key=KEY), "fc"), "readout is a str"),
         (

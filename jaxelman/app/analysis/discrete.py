@@ -71,7 +71,10 @@ class DiscreteAnalysis:
         return f"no periodic orbit: {reason.message}" if reason else ""
 
     def columns(self) -> dict[str, np.ndarray]:
-        """The paper's variables for k = 0..N. Its row k is our row k - 1."""
+        """The variables for k = 0..N, numbered as by Covachev and Covacheva (2020).
+
+        Their row k is our row k - 1.
+        """
         network, states, outputs = self.network, self.orbit.states, self.orbit.outputs
         if offers(network, "variables"):
             variables = type(network).variables  # pyright: ignore[reportAttributeAccessIssue]

@@ -50,7 +50,7 @@ class FunctionEnclosure:
         # JAX remembers the trace of a function that it has seen, so give it a new one.
         jaxpr, lowering = jax.make_jaxpr(lambda *given: function(*given))(*arguments), Lowering()
         if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
-            raise NoEnclosure("a traced value, which has no number")
+            raise NoEnclosure("a value that is traced by jit, vmap or grad")
         listing = lowering.listing
         with quietly():
             (result,) = lowering.call(jaxpr, [listing.argument(x.shape) for x in arguments])

@@ -77,7 +77,7 @@ class Lowering:
             goes_on = _required(goes_on)
             # Under `vmap` each entry has a condition of its own.
             if isinstance(goes_on, Symbol) or goes_on.size != 1:
-                raise NoEnclosure("the primitive while with a number of turns that varies")
+                raise NoEnclosure("the primitive while with a number of iterations that varies")
             if not goes_on:
                 return carry
             carry = self._turn(parameters["body_jaxpr"], operands[first:second] + carry)
@@ -106,7 +106,7 @@ class Lowering:
     def _turn(self, body: Any, arguments: list[Result]) -> list[Result]:
         self._turns += 1
         if self._turns > MAX_INSTRUCTIONS:
-            raise NoEnclosure(f"loops of over {MAX_INSTRUCTIONS:,} turns")
+            raise NoEnclosure(f"loops of over {MAX_INSTRUCTIONS:,} iterations")
         return self.call(body, arguments)
 
 

@@ -39,7 +39,7 @@ class GatedLayer(eqx.Module):
     weight_hr: Float[Array, "*#batch h c"] | None = member_field(2, default=None)
 
     def advance(self, carry: Carry, drive: Float[Array, "gates *lanes"]) -> Carry:
-        """The next state, given the input's share of the gates."""
+        """The next state, where `drive` is `weight_ih @ input + bias_ih`."""
         own = matvec(self.weight_hh, carry[0]) + self.bias_hh
         if len(carry) == 1:
             (r_in, z_in, n_in), (r_own, z_own, n_own) = jnp.split(drive, 3), jnp.split(own, 3)

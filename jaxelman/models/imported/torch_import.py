@@ -46,7 +46,7 @@ def from_torch(
 
     Raises:
         TypeError: If the module is of another class, or has a `forward` of its own.
-        ValueError: If it is bidirectional, random, or has a hook that may change its outputs.
+        ValueError: If it is bidirectional, applies dropout, or has a hook that may change it.
 
     Example:
         ```python

@@ -141,7 +141,9 @@ class LayeredNetwork(AbstractNetwork):
             layers[names[q - 1]] = dataclasses.replace(layers[names[q - 1]], alpha=alpha)
             links.append(Link(names[q - 1], names[p - 1], delay=1))
         elif alpha is not None:
-            raise ValueError("alpha is given, but without feedback no link reads a context")
+            raise ValueError(
+                "alpha is given, but it acts only on the link that feedback=(q, p) adds"
+            )
         return cls(in_size, layers, links, names[-1], key=key)
 
     @classmethod
@@ -212,7 +214,10 @@ class LayeredNetwork(AbstractNetwork):
 
     @property
     def split(self) -> Split:
-        """The feedforward `front`, the recurrent `cores`, what lies `between`, and the `back`."""
+        """The layers before all loops (`front`), in each loop (`cores`), `between` and `back`.
+
+        A core is a set of layers that all reach one another. The `back` lies after all cores.
+        """
         return self.graph.split
 
     @property
@@ -347,4 +352,7 @@ def _as_feedback(feedback: Any, count: int) -> tuple[int, int]:
         q, p = (as_count("a layer number in feedback", number) for number in feedback)
         if p <= q <= count:
             return q, p
-    raise ValueError(f"feedback is {feedback}, but (q, p) with p <= q <= {count} was expected")
+    raise ValueError(
+        f"feedback is {feedback}, but (source layer, target layer) with "
+        f"1 <= target <= source <= {count} was expected"
+    )

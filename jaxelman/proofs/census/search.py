@@ -54,7 +54,7 @@ def take_census(
 ) -> Census:
     """Search `region`, or all of space. By default the budget is `effort` times the usual one."""
     multiples = sorted({divisor for multiple in multiples for divisor in divisors(multiple)})
-    too_large = f"a cycle has over {MAX_UNKNOWNS:,} numbers"
+    too_large = f"the period times the size of the state is over {MAX_UNKNOWNS:,}"
     if len(inputs) * step.size > MAX_UNKNOWNS:
         return Census([], region, dict.fromkeys(multiples, too_large))
     drive = Interval.relative(inputs, step.rounding)
@@ -91,8 +91,8 @@ def take_census(
             census.enclosures.extend(each for each in states if not each.apart_from(box).any())
         if search.gave_up:
             census.reasons[multiple] = (
-                f"an orbit of period {period} is degenerate or nearly so, or the step may jump or "
-                "be undefined there"
+                f"an orbit of period {period} is degenerate or nearly so, or the step may be "
+                "discontinuous or undefined there"
             )
         elif search.ran_out:
             census.reasons[multiple] = (

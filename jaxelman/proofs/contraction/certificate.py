@@ -17,6 +17,7 @@ from ...intervals.arithmetic import Interval, above, length_above, product_above
 from ...intervals.matrix_bounds import growth_bound, m_matrix_test, spectral_radius_bound
 from ...models.offers import offers
 from ..papers.elman import (
+    HEADING,
     hidden_conditions,
     loop_conditions,
     output_conditions,
@@ -32,12 +33,15 @@ _RATE_SHARES = (0.9, 0.5, 0.2, 0.05, 1e-2, 1e-3, 1e-5)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LoopBounds:
-    """Upper bounds on one recurrent core's factor per step. Infinity means none was found.
+    """Upper bounds on the contraction factor per step of one recurrent core.
+
+    A core is a set of layers that all feed one another. Infinity means that no bound was found.
 
     Attributes:
         layers: The core's layers.
-        one_norm_factor: From the column sums of its comparison matrix, as in A4.
-        comparison_factor: From that matrix's spectral radius, as in A5.
+        one_norm_factor: From the column sums of its comparison matrix M, for which the difference
+            s of two runs obeys `|s'| <= M |s|` entry by entry.
+        comparison_factor: From that matrix's spectral radius.
         signed_factor: From a weighted 2-norm, which sees the signs of the weights.
         bounded: Whether its state is proved to stay bounded, however the activations saturate.
 
@@ -70,10 +74,12 @@ class Certificate:
         exists: Every periodic input has an orbit with its period.
         unique: There is one such orbit, and every run converges to it.
         contraction: Two runs with one input approach each other at any factor per step above this.
-            It shows that only when below 1.
-        comparison_factor: The same from the comparison matrix alone: alpha + ρ(L |A|).
-        conditions: The paper's assumptions by label. A layered network has A2, A4 and A5.
-        theorems: The numbers of the paper's theorems that apply.
+            A value of 1 or more proves nothing.
+        comparison_factor: The same from the comparison matrix alone. For an Elman network it is
+            alpha + ρ(L |A|), with the spectral radius ρ and the activations' Lipschitz constants L.
+        conditions: The assumptions A1 to A11 of Covachev and Covacheva (2020), by label. Each says
+            what it asks. A layered network or a reservoir has only A2, A4 and A5.
+        theorems: The numbers of their theorems whose assumptions are all proved.
         loops: The factors of each recurrent core.
         comparison: The matrix M with `|s'| <= M |s|` for the difference s of two runs.
         transients: Rows `(c, rate)`. After k steps the Euclidean distance between two runs is at
@@ -128,14 +134,16 @@ class Certificate:
         if self.unique:
             claim = f"every {inputs} has one orbit, which attracts every run"
         else:
-            claim = f"every {inputs} has an orbit" if self.exists else "no orbit is proved"
+            claim = f"every {inputs} has an orbit" if self.exists else "no orbit is proved to exist"
         claims = {"exists": verdict(self.exists), "unique": verdict(self.unique)}
         if self.contraction < np.inf:
             claims["contraction"] = f"{at_most(self.contraction)} per step"
         if self.box is not None and np.isfinite(self.box).all():
             claims["invariant box"] = f"no entry of the state beyond {at_most(self.box.max(), 4)}"
         if len(self.transients):
-            claims["transient"] = f"falls 1e6-fold within {self.transient_steps(1e-6)} steps"
+            claims["transient"] = (
+                f"shrinks by a factor of 1e6 within {self.transient_steps(1e-6)} steps"
+            )
         claims["reason"] = self.reason
         loops = {
             f"loop {loop.layers}": f"{at_most(loop.comparison_factor)} by the comparison matrix, "
@@ -144,8 +152,8 @@ class Certificate:
             if loop.contraction < np.inf
         }
         applying = ", ".join(map(str, self.theorems)) or "none"
-        paper = {"the paper's theorems that apply:": applying} if "A1" in self.conditions else {}
-        return report(f"{self.model}: {claim}", claims, loops, self.conditions, paper)
+        theorems = {"Their theorems that apply:": applying} if "A1" in self.conditions else {}
+        return report(f"{self.model}: {claim}", claims, loops, HEADING, self.conditions, theorems)
 
 
 def certify_discrete(network: Provable, period: int | None) -> Certificate:
@@ -260,6 +268,6 @@ def _reason(exists: bool, factor: float) -> str:
         return ""
     unbounded = "" if exists else "a loop of unbounded activations may diverge, and "
     return (
-        f"{unbounded}the best factor found, {at_most(factor, 4)}, is not below 1; "
-        "certify_orbit can still prove one orbit"
+        f"{unbounded}the best contraction factor found, {at_most(factor, 4)}, is not below 1; "
+        "certify_orbit may still prove the orbit of a given input"
     )

@@ -44,7 +44,7 @@ def contraction(network: Provable, *, signed: bool = True) -> Float[Array, "*bat
     it proves nothing. Below 1 the network forgets its past. Use it to screen or to train.
 
     Args:
-        network: An Elman, OHF Elman or layered network whose activations have a `slope_range`.
+        network: An Elman, OHF Elman or layered network, or a reservoir.
         signed: Try the weighted 2-norm as well as the comparison matrix, as `certify` does. False
             is quicker, and estimates `comparison_factor`: alpha + ρ(L |A|) for an Elman network.
 

@@ -85,11 +85,14 @@ def certify_gated(network: object, input_bound: Sizes) -> Certificate:
         reason = "" if exists else StepForm.NOT_FINITE
     elif not np.isfinite(input_bound).all() and (unique or not np.isfinite(box.high).all()):
         reason = (
-            "a large input can hold a gate nearly open, so a factor below 1 needs an input_bound"
+            "a large input can saturate a gate, so a contraction factor below 1 needs input_bound"
         )
     else:
-        best = f"the best found is {at_most(factor, 4)}" if factor < np.inf else "none is below 1"
-        reason = f"of the factors for this box, {best}; certify_orbit can still prove one orbit"
+        best = f" (the best is {at_most(factor, 4)})" if factor < np.inf else ""
+        reason = (
+            f"no contraction factor below 1 was found{best}; certify_orbit may still prove the "
+            "orbit of a given input"
+        )
     return Certificate(
         model=type(network).__name__,
         period=None,

@@ -1,4 +1,4 @@
-"""The box test: a region of a delayed network that keeps its histories and draws them to a point.
+"""The box test: histories that stay in a box, and converge to one equilibrium.
 
 Let Φ(x) = (W f(x) + bias) / decay. If Φ maps a box into itself, histories in the box stay there
 for all delays, the box holds an equilibrium, and in the end they lie in Φ of the box. If after
@@ -52,7 +52,8 @@ class BoxCertificate:
         stable: It holds only one, and every history in it converges there, for all delays.
         decay_rate: At the network's delays, that convergence is in the end at least as fast as
             `exp(-decay_rate * t)`. Zero unless `stable`.
-        spectral_radius: Bounds that of `|W| L / decay` after shrinking, which must be below 1.
+        spectral_radius: An upper bound on that of `|W| L / decay`, where L holds the activations'
+            Lipschitz constants on the shrunken box. `stable` needs it to be below 1.
         limit_low: With `limit_high`, the shrunken box, which holds the box's equilibria.
         limit_high: See `limit_low`.
         reason: Why nothing could be proved, if the network itself is the cause.
@@ -91,14 +92,14 @@ class BoxCertificate:
     def __repr__(self) -> str:
         count = self.stable.size
         if not self.stable.ndim:
-            claim = "draws" if self.stable else "is not proved to draw"
-            title = f"The box {claim} every history in it to one point"
+            opening = "Every" if self.stable else "It is not proved that every"
+            title = f"{opening} history in the box converges to one equilibrium"
             rows = {
                 "invariant": verdict(bool(self.invariant)),
                 "stable": verdict(bool(self.stable)),
             }
         else:
-            title = f"{self.stable.sum()} of {count} boxes draw every history in them to one point"
+            title = f"In {self.stable.sum()} of {count} boxes, all histories reach one equilibrium"
             rows = {"invariant": f"{self.invariant.sum()} proved"}
         if count and not self.reason:
             rows["spectral radius"] = "at most " + at_most(self.spectral_radius.max(), 3)
@@ -114,15 +115,19 @@ def certify_box(
     *,
     around: HostArrayLike | None = None,
     shrinks: int = SHRINKS,
+    progress: bool | None = None,
 ) -> BoxCertificate | IfBatched:
     """Prove that every history in a box converges to one equilibrium, whatever the delays.
 
+    The map `x -> (W f(x) + bias) / decay` must take the box into itself, and contract there.
+
     Args:
-        network: A `DelayedNetwork` or a `MAM`. No pairing of neurons is needed.
+        network: A `DelayedNetwork` or a `MAM`.
         low: The box's lower corner, a number or (..., n). Leading axes give several boxes.
         high: Its upper corner.
         around: In place of the corners, a point. The largest box found that holds it is certified.
-        shrinks: The most times that the box is replaced by its image before the M-matrix test.
+        shrinks: How often at most the box is replaced by its image, before contraction is tested.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         One certificate for all the boxes. A batch of networks gives a `PerMember` of them.
@@ -150,7 +155,9 @@ def certify_box(
         return check_boxes(equations, boxes, shrinks)[np.arange(len(boxes)).reshape(shape)]
 
     rank = 1 if network.batch_shape else corners[0].ndim  # one network takes all boxes at once
-    return for_each_member("certify_box", member, network=(network, None), corners=(corners, rank))
+    return for_each_member(
+        "certify_box", member, show=progress, network=(network, None), corners=(corners, rank)
+    )
 
 
 def check_boxes(equations: Equations, boxes: Interval, shrinks: int = SHRINKS) -> BoxCertificate:

@@ -1,7 +1,7 @@
 """How many equilibria a delayed network has, and which of them attract for all delays.
 
 Each count is the best of several lower bounds: from a short search for equilibria, from the box
-test, from Brouwer's theorem, and for a MAM from the paper's theorems.
+test, from Brouwer's theorem, and for a MAM from the theorems in `papers/mam.py`.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from ...dynamics.equilibria.stability import stable_for_all_delays
 from ...intervals.arithmetic import Interval
 from ...models.delayed import AbstractDelayedNetwork
 from ...models.offers import offers
-from ..papers.mam import PairedBounds, examine_mam
+from ..papers.mam import HEADING, PairedBounds, examine_mam
 from ..report import Condition, at_least, numbers, report, verdict
 from .boxes import BoxCertificate, check_boxes, grow_around, shrink
 
@@ -38,8 +38,9 @@ class DelayedCertificate:
         unique: There is one equilibrium, and every history converges to it, for all delays.
         boxes: For each stable equilibrium, a box of histories that it attracts. At most 1,024 are
             listed, and fewer beyond 26 neurons.
-        conditions: For a MAM, the paper's hypotheses H1 to H4.
-        paper: For a MAM that meets H1, what the paper's method gives by itself.
+        conditions: For a MAM, the hypotheses H1 to H4 of the Journal of Applied Mathematics (2013),
+            article 592056, by label. Each says what it asks.
+        paper: For a MAM that meets H1, what that article's method gives by itself.
         reason: Why the count is not proved complete.
 
     Example:
@@ -75,24 +76,32 @@ class DelayedCertificate:
             f"{self.model}: {'exactly' if self.complete else 'at least'} {self.equilibria} {noun}, "
             f"{self.stable_equilibria} proved stable for all delays"
         )
-        claims = {"one attracts everything": verdict(True)} if self.unique else {}
+        claims = {"globally attracting": verdict(True)} if self.unique else {}
         claims["reason"] = self.reason
         rows = [
-            f"({numbers(point, most=6)}), at rate {at_least(rate)}"
+            f"({numbers(point, most=6)}), with decay rate {at_least(rate)}"
             for point, rate in zip(self.boxes.points, self.decay_rate[:_ROWS_SHOWN], strict=False)
         ]
         if self.stable_equilibria > len(rows):
             rows.append(f"and {self.stable_equilibria - len(rows)} more")
         stable = {"stable": "\n".join(rows)}
-        return report(title, claims, stable, self.conditions, self._paper_rows())
+        return report(
+            title,
+            claims,
+            stable,
+            HEADING,
+            self.conditions,
+            "By that article's method alone:",
+            self._paper_rows(),
+        )
 
     def _paper_rows(self) -> dict[str, str]:
         if (paper := self.paper) is None:
             return {}
-        rate = f", at rate {at_least(paper.rate)}" if paper.stable_equilibria else ""
+        rate = f", with decay rate {at_least(paper.rate)}" if paper.stable_equilibria else ""
         return {
-            "by the paper": f"{paper}{rate}",
-            "delta": numbers(paper.delta, most=12),
+            "at least": f"{paper}{rate}",
+            "bounds on |x|": numbers(paper.delta, most=12),
         } | {f"pair {pair.neurons}": str(pair) for pair in paper.pairs[:_ROWS_SHOWN]}
 
 
@@ -128,7 +137,7 @@ def certify_delayed(network: AbstractDelayedNetwork) -> DelayedCertificate:
 def _attracting_boxes(
     equations: Equations, paper: PairedBounds | None, stable: Interval
 ) -> tuple[BoxCertificate, int]:
-    """Test the paper's boxes, and then boxes around the stable equilibria outside them.
+    """Test the boxes of `paper`, and then boxes around the stable equilibria outside them.
 
     Returns:
         The boxes that pass, each with its own equilibrium, and how many of `stable` are in none.

@@ -77,7 +77,9 @@ class OrbitCertificate:
     reason: str = ""
 
     def __repr__(self) -> str:
-        claim = "attracts" if self.attracting else "exists" if self.exists else "is not proved"
+        claim = (
+            "attracts" if self.attracting else "exists" if self.exists else "is not proved to exist"
+        )
         rows = {"exists": verdict(self.exists), "attracting": verdict(self.attracting)}
         if self.exists:
             rows["exists"] += f", within {at_most(self.error_bound, 2)} of the given states"
@@ -90,19 +92,24 @@ class OrbitCertificate:
 
 @standard_modes
 def certify_orbit(
-    network: NetworkLike, inputs: HostArrayLike, orbit: Orbit | FixedPoints | PyTree
+    network: NetworkLike,
+    inputs: HostArrayLike,
+    orbit: Orbit | FixedPoints | PyTree,
+    *,
+    progress: bool | None = None,
 ) -> OrbitCertificate | IfBatched:
     """Prove that a true orbit lies near `orbit`, stable or not, and that it attracts if it does.
 
     The orbit is only a hint: a wrong one gets a true bound or "not proved".
 
     Args:
-        network: Any discrete network. If its step uses something that cannot be enclosed, the
-            certificate's `reason` names it.
+        network: Any discrete network. If its step uses an operation that interval arithmetic does
+            not cover, the certificate's `reason` names it.
         inputs: One period of the input, (..., period, r).
         orbit: An `Orbit`, or its states (..., N, n), flat or with the structure of the network's.
             N may be a multiple of the input's period. A single state is a fixed point. The result
             of `fixed_points` is a batch of those, and `inputs` is then its constant input.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         The certificate. A batch gives a `PerMember` of them.
@@ -145,7 +152,12 @@ def certify_orbit(
     if not has_graph:
         network = trace_network(network, rounded)
     return for_each_member(
-        "certify_orbit", member, network=(network, None), inputs=(inputs, 2), orbit=(states, 2)
+        "certify_orbit",
+        member,
+        show=progress,
+        network=(network, None),
+        inputs=(inputs, 2),
+        orbit=(states, 2),
     )
 
 
@@ -171,7 +183,10 @@ def flat_states(network: AbstractNetwork, orbit: Orbit | PyTree) -> np.ndarray:
 
 def _require_within_limit(period: int, width: int) -> None:
     if (entries := period * width**2) > MAX_ENTRIES:
-        raise ValueError(f"the orbit's Jacobians have {entries} entries, over {MAX_ENTRIES}")
+        raise ValueError(
+            f"the orbit is too large for a proof: its Jacobians have {entries:,} entries, over the "
+            f"limit of {MAX_ENTRIES:,}"
+        )
 
 
 def certify_cycle(steps: AbstractSteps, hint: Rows) -> OrbitCertificate:
@@ -192,7 +207,7 @@ def certify_cycle(steps: AbstractSteps, hint: Rows) -> OrbitCertificate:
 
     found = OrbitCertificate(period, True, float(above(error + offsets.max(), 1)))
     if tube is None:
-        reason = f"in floating point, errors near the orbit change by {rate:.6g} per step"
+        reason = f"perturbations are multiplied by about {rate:.6g} in each step"
         return dataclasses.replace(found, reason=reason)
     if not tube.basin > offsets[0]:
         reason = "the true orbit attracts, but the given states lie outside its proved basin"
@@ -207,8 +222,8 @@ def _why_none(steps: AbstractSteps, states: Rows) -> str:
     if not miss < np.inf:
         return "a weight is not finite, or the step is undefined or overflows at these states"
     return (
-        f"the nearest cycle found misses by {miss:.2g}, so no orbit is near, or it is too "
-        "sensitive, or too close to a bifurcation or to a jump of the step"
+        f"Newton's method ended with a residual of {miss:.2g}. Either no orbit is near, or it is "
+        "too sensitive, or too close to a bifurcation or to a discontinuity of the step"
     )
 
 

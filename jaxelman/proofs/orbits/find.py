@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from ...batching.host import HostArrayLike, as_region, for_each_member
-from ...core.checks import as_array, as_count, as_key, float_dtype, is_concrete, require
+from ...core.checks import as_array, as_count, float_dtype, is_concrete, key_or_default, require
 from ...core.contexts import standard_modes
 from ...dynamics.arguments import NetworkLike, as_network, require_dense_jacobian, state_size
 from ...dynamics.attractors.found import Orbits
@@ -20,7 +19,7 @@ from ..census.proved_list import prove_orbits
 # By default there are as many starts as make this much work, in steps times n³, within limits.
 # Solving a cycle's linear system counts as three more steps.
 _WORK, _FEWEST_STARTS, _MOST_STARTS = 2**28, 32, 1024
-# Runs are compared in pairs, and all drafts are held at once.
+# Runs are compared in pairs, and all starting cycles are held at once.
 _MAX_STARTS, _MAX_ENTRIES = 2**13, 2**28
 
 
@@ -57,7 +56,7 @@ def find_orbits(
         region: `(low, high)` limits that list to the orbits whose flat states all lie in this box.
             By default a box is sought that holds every orbit.
         max_boxes: The budget of the proof. The default takes about half a minute.
-        progress: Whether the proof shows a bar. By default a long one does, on a terminal.
+        progress: Whether to show a progress bar. By default a long proof does, on a terminal.
 
     Returns:
         The `Orbits`, which is a list that also says how stable each is.
@@ -73,10 +72,15 @@ def find_orbits(
     require_dense_jacobian("find_orbits", network, "periodic_orbit finds the stable ones")
     inputs = network.as_inputs(inputs, float_dtype(network, inputs))
     if axes := network.batch_shape or inputs.shape[:-2]:
-        raise ValueError(f"the batch has shape {axes}, but one network was expected; try sweep")
+        raise ValueError(
+            f"network and inputs form a batch of shape {axes}, but one network was expected, with "
+            "one period of inputs; sweep takes a batch"
+        )
     network, given = trace_network(network, inputs), network
     if not is_concrete((network, inputs)):
-        raise TypeError("find_orbits returns a list of unknown length, so it cannot be traced")
+        raise TypeError(
+            "find_orbits returns a list of unknown length, so call it outside jit, vmap and grad"
+        )
     multiples = sorted({as_count("an entry of multiples", each) for each in np.ravel(multiples)})
     if not multiples:
         raise ValueError("multiples is empty, but at least one whole number was expected")
@@ -88,7 +92,7 @@ def find_orbits(
     if radius is not None:
         box = as_array("radius", radius, (size,) * np.ndim(radius), inputs.dtype)
         require("radius", box, lambda radius: radius > 0, "positive")
-    key = jax.random.key(0) if key is None else as_key(key)
+    key = key_or_default(key)
 
     def search(multiples: Sequence[int]) -> Orbits:
         return search_orbits(network, inputs, multiples, starts, key, box)

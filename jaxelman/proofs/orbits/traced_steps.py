@@ -42,7 +42,9 @@ def enclose_step(network: AbstractNetwork, channels: int, dtype: np.dtype) -> Fu
     try:
         enclosure = FunctionEnclosure.of(step, *vectors)
     except NoEnclosure as obstacle:
-        raise NoEnclosure(f"the step cannot be enclosed, as it uses {obstacle}") from None
+        raise NoEnclosure(
+            f"interval arithmetic cannot bound the step, as it uses {obstacle}"
+        ) from None
     precisions = [np.zeros((), each) for each in (dtype, *enclosure.dtypes)]
     return enclosure.with_rounding(rounding_of(precisions))
 

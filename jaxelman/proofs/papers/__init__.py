@@ -1,1 +1,1 @@
-"""Do the conditions of the Elman paper and of the MAM paper hold?"""
+"""Do the published conditions for Elman networks and for delayed MAMs hold?"""

@@ -14,6 +14,8 @@ from ..orbits.cycle import MAX_ENTRIES, Cycle
 from ..report import Condition, at_least
 from ..step_form import Core
 
+HEADING = "Assumptions of Covachev and Covacheva (2020), with the Lipschitz constants L:"
+
 _THEOREMS = {1: (1, 2, 3, 4, 5), 2: (1, 2, 3, 4, 5, 6, 7, 8, 9), 3: (1, 2, 3, 4, 5, 6, 10, 11)}
 # Beyond this period, A11's margin is computed only if the verdict needs it.
 _LONGEST_CHEAP_PERIOD = 10_000
@@ -28,14 +30,18 @@ def theorems_that_apply(conditions: dict[str, Condition]) -> tuple[int, ...]:
 
 def hidden_conditions(core: Core) -> dict[str, Condition]:
     """A1 to A5."""
-    lipschitz, columns, m_matrix = loop_conditions([core], "f", "L |A| / (1 - alpha)")
+    lipschitz, columns, m_matrix = loop_conditions(
+        [core], "the hidden activation", "L |A| / (1 - alpha)"
+    )
     leak = _leak_condition(core, "alpha")
     return {"A1": leak, "A2": lipschitz, "A3": _PERIODIC, "A4": columns, "A5": m_matrix}
 
 
 def output_conditions(core: Core, period: int | None, contracts: bool) -> dict[str, Condition]:
     """A6 to A11. `contracts` says whether the output layer's loop is already proved to."""
-    lipschitz, columns, m_matrix = loop_conditions([core], "g", "L |D| / (1 - gamma)")
+    lipschitz, columns, m_matrix = loop_conditions(
+        [core], "the output activation", "L |D| / (1 - gamma)"
+    )
     return {
         "A6": _leak_condition(core, "gamma"),
         "A7": lipschitz,
@@ -65,7 +71,7 @@ def loop_conditions(cores: list[Core], function: str, gains_name: str) -> list[C
     columns, radius = down(1 - above(gains.sum(0), len(gains))), spectral_radius_bound(gains)
     holds = bool(m_matrix_test(gains)[0])
     matrix = np.eye(len(gains)) - gains
-    shortfall = f"it needs that matrix scaled by {at_least(down(1 / radius))}"
+    shortfall = f"it would hold with {gains_name} scaled by {at_least(down(1 / radius))}"
     return [
         Condition(statements[0], True, note=f"L up to {largest:.4g}"),
         Condition.from_margins(statements[1], columns),
@@ -90,16 +96,18 @@ def _gains(core: Core, lipschitz: np.ndarray) -> np.ndarray:
 
 def _leak_condition(core: Core, name: str) -> Condition:
     leak = core.ranges.F[0, 0]
-    note = f"only the paper's theorems exclude {name} = 0" if leak.high == 0 else ""
+    note = (
+        f"their theorems exclude {name} = 0, but the claims above do not" if leak.high == 0 else ""
+    )
     margins = np.array([leak.low, down(1 - leak.high)])
     return Condition.from_margins(f"0 < {name} < 1", margins, note)
 
 
 def _resonance_condition(core: Core, period: int | None, contracts: bool) -> Condition:
-    """A11. Its matrix is singular just when gamma I + D has an N-th root of unity as eigenvalue."""
-    statement = "the matrix D(m, N) is nonsingular"
+    """A11, that a linear output layer does not resonate at the period N."""
+    statement = "their D(m, N) is nonsingular: no eigenvalue z of gamma I + D has z^period = 1"
     if not core.activations.is_identity:
-        return Condition(statement, False, note="it concerns linear outputs")
+        return Condition(statement, False, note="it applies only to a linear output layer")
     note = "for every period, as the output layer contracts" if contracts else ""
     if period is None:
         return Condition(statement, contracts, note=note or "it needs certify(network, period=N)")
@@ -111,7 +119,7 @@ def _resonance_condition(core: Core, period: int | None, contracts: bool) -> Con
         margins = np.array([down(cycle.least_singular_value() - cycle.deviation(loop).norms.max())])
     holds = contracts or bool(margins.size and margins[0] > 0)
     if not holds:
-        note = f"gamma I + D may have an eigenvalue z with z^{period} = 1"
+        note = f"the output layer may resonate at the period {period}"
     power = np.linalg.matrix_power(loop.centre, period - 1)
     matrix = np.eye(2 * len(D)) - np.vstack([power, D @ power]) @ np.hstack([leak, np.eye(len(D))])
     inverse = approximate_inverse(matrix) if holds else None

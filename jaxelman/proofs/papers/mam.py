@@ -1,6 +1,6 @@
-"""Hypotheses H1 to H4 of the MAM paper, and what its theorems then give.
+"""Hypotheses H1 to H4 for many equilibria of a delayed MAM, and what follows from them.
 
-The paper is article 592056 of the Journal of Applied Mathematics (2013). We correct two misprints:
+They are from article 592056 of the Journal of Applied Mathematics (2013). We correct two misprints:
 H3 asks for a Lipschitz constant on each outer interval, and H4 takes the sender's constant.
 """
 
@@ -17,17 +17,21 @@ from ..delayed.boxes import decay_rates, greatest_rate
 from ..report import Condition
 from .pairs import Pair, bounds_delta, examine_pair, paired_neurons
 
+HEADING = "Hypotheses of J. Appl. Math. (2013), article 592056, with the Lipschitz constants L:"
 _STATEMENTS = {
     "H1": "each activation is continuous, nondecreasing and bounded, and each decay positive",
-    "H2": "the envelope curves of each pair cross three times",
-    "H3": "each activation is Lipschitz on each outer interval",
+    "H2": "for each pair of neurons, the bands around their nullclines cross three times",
+    "H3": "each activation is Lipschitz around the two outer crossings",
     "H4": "decay - |W| L is positive in every row",
 }
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class PairedBounds:
-    """What the paper's method gives. A pair that fails H2 counts as two unpaired neurons.
+    """What the method of the Journal of Applied Mathematics (2013), article 592056, gives.
+
+    It pairs the neurons of a MAM's field 0 with those of field 1, field 2 with field 3, and so on.
+    Each bistable `Pair`, which is one that meets hypothesis H2, triples the number of equilibria.
 
     Attributes:
         delta: Every equilibrium has `|x| <= delta`.
@@ -35,7 +39,7 @@ class PairedBounds:
         equilibria: Theorem 1 proves 3^l equilibria from l pairs that meet H2.
         stable_equilibria: Theorem 3 proves 2^l stable ones under H3 and H4, and otherwise none.
         lipschitz: Each activation's greatest slope on its invariant intervals.
-        row_rates: The decay rate that each row of the paper's equation 31 allows.
+        row_rates: The decay rate that each row of the article's equation 31 allows.
         spectral_radius: Of `|W| L / decay`, which the M-matrix test needs below 1.
         m_matrix_rate: The rate by that test on the same boxes, without shrinking.
 
@@ -70,7 +74,8 @@ class PairedBounds:
         return Interval(ends[..., 0], ends[..., 1])
 
     def __repr__(self) -> str:
-        return f"equilibria: {self.equilibria}, stable: {self.stable_equilibria}"
+        noun = "equilibrium" if self.equilibria == 1 else "equilibria"
+        return f"{self.equilibria} {noun}, {self.stable_equilibria} stable"
 
 
 def examine_mam(

@@ -1,4 +1,4 @@
-"""Hypothesis H2 of the MAM paper, for one pair of neurons x and y in neighbouring fields.
+"""Hypothesis H2 of `mam.py`, for one pair of neurons x and y in neighbouring fields.
 
 Whatever the other neurons do, an equilibrium lies in two bands:
 
@@ -30,13 +30,17 @@ _STRETCH = 14
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Pair:
-    """The envelope curves of a pair (x, y), and what follows from them.
+    """Two neurons x and y of a MAM that feed each other, and whether that makes them bistable.
+
+    Whatever the other neurons do, at an equilibrium y lies between the envelope curves
+    `H±(x) = gain f(x) ± offset`, and x between `G±(y)`. Hypothesis H2 asks that these two bands
+    cross three times. Two points between the crossings, the witnesses, prove that.
 
     Attributes:
         neurons: The indices of x and y.
         holds: Whether H2 is proved for this pair.
-        gains: Those of H and of G.
-        offsets: Those of H and of G.
+        gains: The gains of H and of G.
+        offsets: The offsets of H and of G.
         h_curves: Rows x, H-(x) and H+(x), for plotting.
         g_curves: Rows y, G-(y) and G+(y).
         witnesses: The best two points (x, y) found for H2.
@@ -74,7 +78,11 @@ class Pair:
         )
         if not self.holds:
             same_sign = np.sign(self.gains).prod() > 0
-            cause = "no witnesses" if same_sign else "the weights do not share a sign"
+            cause = (
+                "three crossings were not found"
+                if same_sign
+                else "the two weights do not have the same sign"
+            )
             return ", ".join(curves) + f"; {cause}"
         outer = (" × ".join(f"[{a:.4f}, {b:.4f}]" for a, b in box) for box in self.boxes[::2])
         points = (f"({x:.4f}, {y:.4f})" for x, y in self.witnesses)
@@ -108,7 +116,7 @@ def paired_neurons(fields: tuple[int, ...]) -> list[tuple[int, int]]:
 
 
 def bounds_delta(equations: Equations) -> np.ndarray:
-    """The paper's δ, with enough to spare that the general test's rounding stays inside it."""
+    """The bound δ on each |x|, with enough to spare for the rounding of the box test."""
     drive = equations.total_range.magnitude @ equations.activations.value_bounds.magnitude
     delta = (drive + equations.bias_range.magnitude) / equations.decay_range.low
     return above(delta * (1 + 2 * _spare(equations)), equations.size + 4)

@@ -115,10 +115,10 @@ def _as_period(period: int | None, **sequences: Array | None) -> int:
     if period is not None:
         told["period"] = as_count("period", period)
     if not told:
-        raise TypeError("loss is given, so period or initial must tell the period")
+        raise TypeError("with a loss in place of a target, give the period, or an initial input")
     if len(set(told.values())) > 1:
         found = " and ".join(f"{length} by {name}" for name, length in told.items())
-        raise ValueError(f"the period is {found}, but one value was expected")
+        raise ValueError(f"the period is {found}, but these arguments must agree")
     return next(iter(told.values()))
 
 
@@ -149,5 +149,6 @@ def _guess_channels(network: AbstractNetwork, dtype: np.dtype) -> int:
             if accepts(size):
                 return size
     raise ValueError(
-        "the network's step does not tell how many inputs it takes; pass initial, of shape (N, r)"
+        "the number of inputs r cannot be read from the network's step; pass an input of shape "
+        "(period, r) as initial"
     )

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ...batching.batches import Batch, take_members
-from ...core.checks import as_array, as_count, as_key, is_concrete, require
+from ...core.checks import as_array, as_count, is_concrete, key_or_default, require
 from ...core.contexts import standard_modes
 from ...core.results import NumericalWarning, warn
 from ...dynamics.orbits.orbit import Orbit
@@ -74,7 +74,7 @@ def design_input(
     target: Any = None,
     bounds: tuple[Any, Any] | None = None,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | None = None,
     power: Any = None,
     band: int | tuple[int, int] | None = None,
     mask: Any = None,
@@ -95,20 +95,20 @@ def design_input(
         network: Any discrete network.
         target: One period of the outputs, (..., N, m). A vector is one channel.
         bounds: `(low, high)`. Each is a number, one for each channel, an (N, r) array, or None.
-        key: A JAX random key, for the restarts.
-        power: The most that `mean(inputs ** 2)` may be.
+        key: A JAX random key, for the restarts. The default is `jax.random.key(0)`.
+        power: An upper limit on `mean(inputs ** 2)`.
         band: The highest harmonic in the input, or `(lowest, highest)`. Harmonic 0 is the mean.
         mask: Which entries of the target count, or how much. It broadcasts to the target, which
             may hold NaN where it is zero.
         loss: In place of a target, a JAX function `loss(orbit, inputs)` to minimise.
-        period: N, if neither `target` nor `initial` tells it.
-        initial: An input (..., N, r) for the first restart.
-        restarts: How many starts are searched as one batch.
+        period: The period N, if there is no `target` or `initial` to take it from.
+        initial: An input (..., N, r) from which the first restart begins.
+        restarts: How many searches run side by side, each from another input.
         rtol: The search ends once the root mean square of the error is this share of the
             target's. The default is 1e-10, or 2e-6 in float32.
-        max_steps: The default is 4,000 of Levenberg-Marquardt, or 8,000 of L-BFGS for a loss of
-            your own or a large problem.
-        progress: True or False to insist on a progress bar, or on none.
+        max_steps: The most optimiser steps. The default is 4,000 of Levenberg-Marquardt, or 8,000
+            of L-BFGS for a loss of your own or a large problem.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         A `Design`. A target that is out of reach gets the best input found, with its true loss.
@@ -116,11 +116,11 @@ def design_input(
     Example:
         ```python
         neuron, target = je.Elman.from_weights([[0.5]], [[1.0]]), np.array([0.5, -0.5])
-        design = je.design_input(neuron, target, bounds=(-1, 1), key=jax.random.key(0))
+        design = je.design_input(neuron, target, bounds=(-1, 1))
         assert np.allclose(design.inputs[:, 0], np.arctanh(target) + 0.5 * target, atol=1e-5)
         ```
     """
-    key = as_key(key)
+    key = key_or_default(key)
     problem, initial = as_problem(network, target, mask, loss, period, initial, bounds, power, band)
     dtype = problem.limits.low.dtype
     rtol = as_array("rtol", _DEFAULT_RTOL[dtype.itemsize] if rtol is None else rtol, (), dtype)
@@ -133,8 +133,8 @@ def design_input(
         design = solve(batch, as_count("restarts", restarts), progress)
     if is_concrete(design.stable) and (failed := np.sum(~np.asarray(design.stable))):
         warn(
-            f"design_input: for {failed} of {design.stable.size}, no input was found whose orbit "
-            "is stable and reached from rest; try wider limits or more restarts"
+            f"design_input: in {failed} of {design.stable.size} designs, no input was found whose "
+            "orbit is stable and reached from rest; try wider limits or more restarts"
         )
     return design
 

@@ -24,9 +24,8 @@ _LEAST_GAIN = 1e-9  # relative to the loss
 # After a hop, a pull towards a quiet input keeps the first steps out of saturation. It starts at
 # this multiple of the loss before the hop, fades by this factor, and ends after this many steps.
 _PULL, _FADE, _PULLED_STEPS = 30, 0.6, 10
-_GOAL_MARGIN = (
-    4  # a descent goes this far below the goal, since enforcing the limits costs a little
-)
+# A descent goes below its goal by this factor, since enforcing the limits raises the loss a little.
+_GOAL_MARGIN = 4
 _FIRST_STIFFNESS = 4  # over the first gradient, so that a limit gives way by a quarter of its scale
 # The sizes of hops, in typical distances from the mean input. The recovery part of
 # benchmarks/design.py shows what a change to these, or to the shares below, does.

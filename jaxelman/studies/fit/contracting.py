@@ -33,8 +33,8 @@ def check_rate(network: Provable, rate: float) -> None:
     require_provable("fit(contraction=...)", network)
     if not has_editable_graph(network):
         raise TypeError(
-            f"fit(contraction=...) cannot weaken the loops of a {type(network).__name__}; "
-            "fit its as_layered() instead"
+            f"fit(contraction=...) must be able to scale the recurrent weights, which it cannot in "
+            f"a {type(network).__name__}; fit network.as_layered() instead"
         )
     activations = host_form(network).activations
     if reason := activations.missing_facts("slope_range"):
@@ -44,7 +44,7 @@ def check_rate(network: Provable, rate: float) -> None:
     if not (leak := float(largest_factor(network))) < rate < 1:
         raise ValueError(
             f"contraction is {rate}, but it must lie below 1 and above {leak:g}, the largest "
-            "context factor"
+            "context factor alpha or gamma"
         )
 
 
@@ -75,7 +75,7 @@ def inside(network: Provable, rate: float) -> tuple[Provable, np.ndarray]:
         found = [_weighting(loop, states, rate) for loop, states in _loops(weaker, np)]
         if all(entries is not None for entries in found):
             return weaker, np.r_[(), *found]
-    raise ValueError(f"contraction is {rate}, but no weakening of the loops reaches it")
+    raise ValueError(f"contraction is {rate}, but even tiny recurrent weights miss that rate")
 
 
 def proved(network: Provable, rate: float) -> Provable:
@@ -84,7 +84,7 @@ def proved(network: Provable, rate: float) -> Provable:
         weaker = weakened(network, 1 - float(loss))
         if certify(weaker).contraction <= rate:
             return weaker
-    raise ValueError(f"contraction is {rate}, but it cannot be proved even without the loops")
+    raise ValueError(f"contraction is {rate}, but even with no feedback that is not proved")
 
 
 def inequalities(

@@ -47,7 +47,7 @@ _RUNAWAY = 1e4  # how far the run may grow beyond its first step, before it star
 def estimate_state(
     network: AbstractNetwork, inputs: Any, outputs: Any, *, progress: bool | None = None
 ) -> PyTree:
-    """The state that `inputs[0]` meets, such that the network's run reproduces `outputs`.
+    """Estimate the state before `inputs[0]` from which the network's run reproduces `outputs`.
 
     What the samples leave open is filled in from the states that the network visits under inputs
     like these. That preference weakens with the misfit, so exact data gives the exact state.
@@ -56,8 +56,8 @@ def estimate_state(
     Args:
         network: Any discrete network. Batch axes broadcast with those of the data.
         inputs: A few samples (..., time, r). A vector is one channel.
-        outputs: What was measured (..., time, m). Row k answers row k of `inputs`.
-        progress: True or False to insist on a progress bar, or on none.
+        outputs: What was measured (..., time, m). Row k goes with `inputs[k]`.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         A state for each member, like the network's own. A member whose runs all overflow holds NaN.

@@ -1,8 +1,9 @@
 """Fit a discrete network to measured sequences, by minimising the error of its free run.
 
-This is the output-error method of system identification. objective.py states the loss, starts.py
-where the restarts begin, and search.py how they race. On long data they do so on a part
-(parts.py), and on scarce data they then vote (consensus.py).
+This is the output-error method of system identification. objective.py states the loss, and
+starts.py where the restarts begin. In search.py they train side by side, and the worse ones are
+dropped: a race. On long data that runs on a part of it (parts.py). On scarce data the result is
+then trained towards the median prediction of the good restarts (consensus.py).
 """
 
 import dataclasses
@@ -17,7 +18,14 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ...core import fields
-from ...core.checks import as_argument, as_count, as_key, float_dtype, is_concrete, require_single
+from ...core.checks import (
+    as_argument,
+    as_count,
+    float_dtype,
+    is_concrete,
+    key_or_default,
+    require_single,
+)
 from ...core.contexts import standard_modes
 from ...core.progress import progress as progress_bar
 from ...dynamics.arguments import as_network
@@ -38,8 +46,8 @@ from .starts import starts
 from .units import Rescaled
 
 _ORDINARY_SCALE = 3  # data within this factor of standard suits any network as it is
-_WRAPPER_HANDICAP = 0.3  # in the logarithm of the RMSE: how much better a wrapper must be
-_SHARE_ON_WHOLE = 0.25  # of the steps, which the winner on a part then takes on all the data
+_WRAPPER_HANDICAP = 0.3  # by how much in log RMSE a `Rescaled` network must be better
+_SHARE_ON_WHOLE = 0.25  # of the steps, which the best network on a part then takes on all data
 
 Sequences = Float[Array, "... time _"] | list[Float[Array, "_ _"]]
 
@@ -53,13 +61,13 @@ class Fit(eqx.Module):
         model: The trained network.
         losses: The chosen restart's mean squared error at each step, with each channel in units of
             its standard deviation.
-        state: The state that `inputs[0]` meets, for each sequence.
+        state: The state before the first input, for each sequence.
         inputs: The data's inputs.
         outputs: The data's outputs.
-        predictions: What the model answers to `inputs`, from `state`.
-        restart_losses: Each restart's loss when it left the race. Infinite if it could not start.
+        predictions: The model's outputs for `inputs`, from `state`.
+        restart_losses: Each restart's loss when it was stopped. Infinite if it could not start.
         regularization: The strength that the model was last trained with.
-        weights: Of each entry of the outputs, if any were given.
+        weights: The weight of each output's squared error, if any were given.
 
     Example:
         ```python
@@ -110,7 +118,7 @@ def fit(
     outputs: Any,
     periodic: bool = False,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | None = None,
     weights: Any = None,
     contraction: float | None = None,
     state: PyTree | None = None,
@@ -122,26 +130,28 @@ def fit(
 ) -> Fit:
     """Train a network so that its free run reproduces `outputs`, in the data's own units.
 
+    A free run gets the inputs alone. It is never corrected by the measured outputs.
+
     Args:
-        network: Any one discrete network.
+        network: Any discrete network, with no batch axes.
         inputs: One sequence (time, r), a batch (..., time, r), or a list of sequences of any
             lengths. A vector is one channel.
-        outputs: What was measured, likewise. Row k answers row k of `inputs`. NaN is missing.
-        periodic: Each sequence is one period of a steady state, so the loss sits on the orbit that
-            the network reaches from rest.
-        key: A JAX random key, for the restarts.
-        weights: Of the squared errors: one for each row of the outputs, or for each entry. Give a
-            list for a list of sequences.
+        outputs: What was measured, likewise. Row k goes with `inputs[k]`. NaN marks a gap.
+        periodic: Each sequence is one period of a steady state, so the outputs are compared with
+            the orbit that the network reaches from rest.
+        key: A JAX random key, for the restarts. The default is `jax.random.key(0)`.
+        weights: The weights of the squared errors: one for each row of the outputs, or for each
+            entry. Give a list for a list of sequences.
         contraction: Keep the network contracting at this rate per step, as `certify` then proves.
-        state: The state that `inputs[0]` meets, if known. Otherwise it is fitted too.
-        trainable: Which arrays to train. The default is `trainable(network)`, which leaves alpha.
+        state: The state before the first input, if known. Otherwise it is fitted too.
+        trainable: Which arrays to train, by default `trainable(network)`, so that alpha is fixed.
         regularization: The strength of a penalty on sensitivity to noise in the state, and on large
             weights. 1 suits scarce data, and 0 is none. By default it is chosen from the data.
-        restarts: How many starts race each other, by default 4 to 32. The first is the network as
-            given.
-        max_steps: The length of the race. The default is 30 to 300, or up to 2,000 for L-BFGS.
-            Choosing the regularization adds shorter rounds.
-        progress: True or False to insist on a progress bar, or on none.
+        restarts: How many starting networks are trained, by default 4 to 32. The first is the
+            network as given. The worse ones are stopped early.
+        max_steps: The most optimiser steps for each restart. The default is 30 to 300, or up to
+            2,000 for L-BFGS, which large networks get. Choosing the regularization adds some more.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         A `Fit`, whose `model` is of the network's own class.
@@ -149,11 +159,11 @@ def fit(
     Example:
         ```python
         net, inputs = je.Elman(1, 1, 1, key=jax.random.key(0)), np.sin(np.arange(20.0))
-        fitted = je.fit(net, inputs, 2 * inputs, key=jax.random.key(0), restarts=1, max_steps=9)
+        fitted = je.fit(net, inputs, 2 * inputs, restarts=1, max_steps=9)
         assert fitted.rmse < 0.5
         ```
     """
-    network, key = as_network(network), as_key(key)
+    network, key = as_network(network), key_or_default(key)
     if not is_concrete((network, inputs, outputs, weights, state, key)):
         raise ValueError("fit got traced values; call it outside jit, vmap and grad")
     require_single("network", network.batch_shape)
@@ -199,7 +209,9 @@ def fit(
     scores = [winner.loss + _WRAPPER_HANDICAP * index for index, winner in enumerate(winners)]
     if not np.isfinite(scores).any():
         fault = "settles on no orbit" if periodic else "diverges"
-        fault += " under these inputs" + " or breaks the rate" * (contraction is not None)
+        fault += " under these inputs"
+        if contraction is not None:
+            fault += ", or does not contract at the given rate"
         raise ValueError(f"from every start the network {fault}; give it weaker feedback")
     best = np.argmin(scores)
     winner = winners[best]
@@ -231,13 +243,8 @@ def _as_records(
 ) -> list[Record]:
     records = as_record_list(inputs, outputs, network.in_size, None, dtype)
     inputs, outputs = records[0]
-    as_argument(
-        "outputs",
-        outputs,
-        ("time", output_size(network, inputs.shape[-1], dtype)),
-        dtype,
-        finite=False,
-    )
+    channels = output_size(network, inputs.shape[-1], dtype)
+    as_argument("outputs", outputs, ("time", channels), dtype, finite=False)
     if inputs.shape[:-1] != outputs.shape[:-1] or not inputs.size:
         raise ValueError(
             f"inputs has shape {inputs.shape} and outputs {outputs.shape}, but the same sequences "
@@ -245,7 +252,10 @@ def _as_records(
         )
     lengths = sorted({record.inputs.shape[-2] for record in records})
     if periodic and any(lengths[-1] % length for length in lengths):
-        raise ValueError(f"the periods are {lengths}, but each must divide the longest")
+        raise ValueError(
+            f"the sequences have the lengths {lengths}, but with periodic=True each must divide "
+            "the longest"
+        )
     return records
 
 
@@ -283,7 +293,8 @@ def _candidates(
 ) -> list[tuple[AbstractNetwork, PyTree]]:
     """The networks to train, each with its trained arrays.
 
-    One that cannot take up units may be written for the data's or for standardised ones. Try both.
+    A network with no `in_units` may have been written for the data as it is, or for standardised
+    data. So it is tried both ways.
     """
     offset, scale = map(np.concatenate, zip(*units, strict=True))
     if takes_units(network) or np.r_[scale, 1 / scale, abs(offset)].max() <= _ORDINARY_SCALE:

@@ -48,13 +48,13 @@ def fit_readout(
     Args:
         network: A `Reservoir`, or a batch of them. Any readout that it has is replaced.
         inputs: One record (time, r), a batch (..., time, r), or a list of records of any lengths.
-            A vector is one channel. Batch axes broadcast with the network's, and all the records
-            that meet one reservoir train its one readout.
+            A vector is one channel. Batch axes broadcast with the network's, and each reservoir's
+            readout is trained on all the records that it is paired with.
         outputs: The targets, likewise. A row that holds NaN is left out.
-        ridge: The penalty on the squared weights, beside the sum of squared errors. The bias is
-            free. An array makes a batch of readouts from the same runs.
-        washout: How many rows at the start of each record are left out.
-        progress: True or False to insist on a progress bar, or on none.
+        ridge: The penalty on the squared weights, beside the sum of squared errors. The bias has
+            no penalty. An array makes a batch of readouts from the same runs.
+        washout: How many rows at the start of each record are left out, as a transient.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         The network with its `readout` and `readout_bias`. They are NaN if its run diverges.
@@ -69,7 +69,7 @@ def fit_readout(
     """
     if not isinstance(network, Reservoir):
         kind = type(network).__name__
-        raise TypeError(f"network is a {kind}, but a Reservoir was expected; fit trains any other")
+        raise TypeError(f"network is a {kind}, but a Reservoir was expected; use fit for others")
     if not is_concrete((network, inputs, outputs, ridge)):
         raise ValueError("fit_readout got traced values; call it outside jit, vmap and grad")
     if (n := network.size) > MAX_UNITS:
@@ -86,8 +86,11 @@ def fit_readout(
     members = np.arange(networks.size).reshape(networks.shape)
     shape = Batch.of(network=(bare, None), ridge=(ridge, 0)).shape
     sequences = _sequences(records, bare, members)
-    if not all(any(_counts(y[washout:]).any() for _, y in own) for own in sequences):
-        raise ValueError(f"no row of outputs is left after a washout of {washout} and any NaN")
+    if not all(any(_is_complete(y[washout:]).any() for _, y in own) for own in sequences):
+        raise ValueError(
+            f"no outputs are left to train on, after the first {washout} rows (the washout) and "
+            "the rows that hold NaN"
+        )
 
     owners, ridges = np.broadcast_to(members, shape), np.broadcast_to(ridge, shape)
     solutions = np.empty((*shape, records[0].outputs.shape[-1], n + 1), dtype)
@@ -128,7 +131,7 @@ def _sequences(
     return sequences
 
 
-def _counts(outputs: Float[np.ndarray, "time m"]) -> np.ndarray:
+def _is_complete(outputs: Float[np.ndarray, "time m"]) -> np.ndarray:
     return np.asarray(~np.isnan(outputs).any(1))
 
 
@@ -178,7 +181,7 @@ def _moments(
             # All pieces have one length, and so compile once.
             states, state = network(np.pad(piece, ((0, length - len(piece)), (0, 0))), state)
             rows = np.concatenate([np.asarray(states)[: len(piece)], targets], 1, dtype=float)
-            counts = _counts(targets) & (start + np.arange(len(piece)) >= washout)
+            counts = _is_complete(targets) & (start + np.arange(len(piece)) >= washout)
             if not np.isfinite(state).all():
                 moments.add(np.full_like(rows, np.nan))
                 return moments

@@ -96,7 +96,9 @@ class Table(NamedTuple):
 
         counted = joined(weights, "constant")
         if not (known := counted.any((0, 1))).all():
-            raise ValueError(f"output {known.argmin()} is NaN or has a weight of 0 in every row")
+            raise ValueError(
+                f"output channel {known.argmin()} has no data: each entry is NaN or has weight 0"
+            )
         pairs = zip(records, weights, strict=True)
         outputs = joined((np.where(w > 0, each.outputs, np.nan) for each, w in pairs), "wrap")
         return cls(

@@ -16,7 +16,7 @@ from .objective import Training, compiled
 from .subspace import LinearModel, identify
 from .units import has_editable_graph, scale_contexts
 
-_NUDGE = 0.3  # how far a restart moves arrays of unknown meaning, relative to their size
+_PERTURBATION = 0.3  # how far a restart moves arrays of unknown meaning, relative to their size
 _BIAS = 0.3  # the spread of a drawn bias, which keeps a tanh off its plateaus
 _SPARE_COUPLING = 0.3  # of the neurons that a linear model leaves over, under a contraction rate
 _ROOM = 0.2  # how far inside a contraction rate a linear start lies, as a share of 1 - rate
@@ -35,7 +35,7 @@ def starts(training: Training, count: int, key: PRNGKeyArray) -> Float[np.ndarra
         networks = [given, *(_in_units(training, net) for net in _standard(training, count, rng))]
         rows = [encoded(training, network) for network in networks[:count]]
     else:
-        rows = _NUDGE * rng.normal(size=(count, training.weight_count))
+        rows = _PERTURBATION * rng.normal(size=(count, training.weight_count))
         rows[0] = 0
     return np.pad(rows, ((0, 0), (0, training.state_count))).astype(training.inputs.dtype)
 

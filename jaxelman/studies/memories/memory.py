@@ -2,7 +2,7 @@
 
 The Hebbian rule sums outer products, as in Kosko's bidirectional associative memory (1988). The
 projection rule is the pseudo-inverse rule with ridge regularisation, in two stages: each field
-predicts each other one alone, and then all together mend what is left.
+predicts each other one alone, and then all together correct the remaining error.
 """
 
 import dataclasses
@@ -34,7 +34,9 @@ FieldArrays = Sequence[ArrayLike | Sequence] | ArrayLike  # one array for each f
 
 
 class Memory(MAM):
-    """A MAM that also knows what it stores. `memorize` returns one.
+    """A multidirectional associative memory (`MAM`) with its stored patterns.
+
+    `memorize` returns one.
 
     Attributes:
         patterns: One (P, n_k) array of ±1 for each field. The dynamics never read them.
@@ -56,7 +58,7 @@ class Memory(MAM):
 
     @standard_modes
     def certify_patterns(self) -> BoxCertificate:
-        """The box test around each stored pattern.
+        """Run `certify_box` around each stored pattern.
 
         Where `.stable` is true, a box of histories is proved to converge, for all delays, to an
         equilibrium with exactly that pattern's signs.
@@ -81,12 +83,13 @@ def memorize(
     rule: Literal["projection", "hebbian"] = "projection",
     gain: int | float = 4.0,
 ) -> Memory:
-    """Build a MAM that has stable equilibria with the signs of the given patterns.
+    """Build an associative memory whose stable equilibria have the signs of the given patterns.
 
+    A field is one of the `MAM`'s groups of neurons, and a pattern has a part in each field.
     It warns if the weights cannot hold them all.
 
     Args:
-        patterns: One (P, n_k) array of ±1 for each field. Row p of all of them belongs together.
+        patterns: One (P, n_k) array of ±1 for each field. Their rows p together are pattern p.
         delays: One delay for all links, or an (n, n) matrix.
         rule: "hebbian" sums outer products. "projection" solves least-squares problems, and stores
             several times as many patterns, correlated ones included.
@@ -156,7 +159,7 @@ def _weights(parts: list[Patterns], rule: str) -> Float[Array, "n n"]:
 
 
 def _project(own: Patterns, others: list[Patterns]) -> Array:
-    """Let each other field predict this one alone, then let them mend its errors together."""
+    """Let each other field predict this one alone, then let them all correct its errors."""
     rest = jnp.concatenate(others, axis=1)
     alone = [
         _ridge(own, other, _CUE_NOISE * len(own)) * other.shape[1] / rest.shape[1]

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ...batching.batches import Batch, take_members
 from ...batching.compiling.programs import bounded_jit
-from ...core.checks import as_array, as_count, float_dtype, is_concrete, require
+from ...core.checks import as_array, as_count, float_dtype, is_concrete, require, require_type
 from ...core.contexts import standard_modes
 from ...core.results import Result
 from ...dynamics.simulate.simulate import simulate
@@ -41,8 +41,8 @@ class Recall(eqx.Module):
         success: Whether it settled on a stored pattern.
         ts: The times of the samples. The cue is held until `release`.
         states: The state of all neurons at those times.
-        overlaps: The mean of `activity * pattern` over all neurons, for each stored pattern.
-        release: When the cue was let go.
+        overlaps: The mean of `activation(state) * pattern` over the neurons, for each pattern.
+        release: The time at which the cue was removed.
         result: How the simulation ended.
 
     Example:
@@ -94,6 +94,7 @@ def recall(
     patterns: FieldArrays | None = None,
     duration: int | float | None = None,
     samples: int = 61,
+    progress: bool | None = None,
 ) -> Recall:
     """Recall every field from cues in some, by simulating the delayed network.
 
@@ -107,6 +108,7 @@ def recall(
         duration: How long the network runs free. The default is 20 times the sum of the longest
             delay and the slowest decay time.
         samples: How many evenly spaced times the result keeps.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         The signs at the end, whether they are a stored pattern, and the run.
@@ -118,8 +120,7 @@ def recall(
         assert recalled.success and recalled.patterns[1].tolist() == [1, 1, -1]
         ```
     """
-    if not isinstance(network, MAM):
-        raise TypeError(f"network is a {type(network).__name__}, but a MAM was expected")
+    require_type("network", network, MAM)
     require_delayed(network)
     require("decay", network.decay, lambda decay: decay > 0, "positive, for a cue to fade")
     if duration is not None and not 0 < duration < math.inf:
@@ -137,7 +138,14 @@ def recall(
     activity = network.activation(jnp.asarray(held), axis=-1)
     plan = _plan(samples, network.synapses, network.decay, network.bias, activity, cued, duration)
     run = simulate(
-        network, plan.history, plan.times, _RTOL, plan.atol, plan.inputs, switch_times=plan.release
+        network,
+        plan.history,
+        plan.times,
+        _RTOL,
+        plan.atol,
+        plan.inputs,
+        switch_times=plan.release,
+        progress=progress,
     )
     activities = network.activation(run.ys, axis=-1)
     return _read(network.fields, tuple(stored), plan, run.ys, activities, run.result)

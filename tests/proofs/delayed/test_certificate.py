@@ -140,7 +140,7 @@ def test_failed_hypotheses_say_how_far_they_are():
     assert not weak.conditions["H2"].holds and np.all(weak.conditions["H2"].margins < 0)
     assert weak.unique and (weak.equilibria, weak.stable_equilibria) == (1, 1)
     opposed = je.certify(je.MAM.from_weights([[0, 3], [-3, 0]], 1, (1, 1)))
-    assert not opposed.conditions["H2"].holds and "share a sign" in str(opposed)
+    assert not opposed.conditions["H2"].holds and "have the same sign" in str(opposed)
     assert (opposed.equilibria, opposed.stable_equilibria, opposed.unique) == (1, 0, False)
     unbounded = je.certify(paper_mam(0.2, activation="relu"))
     assert "not known to be bounded" in unbounded.conditions["H1"].note and unbounded.unique

@@ -141,7 +141,7 @@ def test_an_overridden_derivative_proves_nothing():
     doubling.defjvp(lambda primals, tangents: (2 * primals[0], 0.5 * tangents[0]))
     for function in (doubling, lambda x: 0.5 * x + jax.lax.stop_gradient(1.5 * x)):
         proof = je.certify_orbit(scalar(function), [[0.0]], [[0.0]])
-        assert proof.exists and not proof.attracting and "change by 2 per step" in proof.reason
+        assert proof.exists and not proof.attracting and "multiplied by about 2 in" in proof.reason
 
 
 def test_a_jump_ends_the_basin_and_can_hide_that_there_is_no_orbit():

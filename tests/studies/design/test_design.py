@@ -236,7 +236,7 @@ def test_the_inputs_of_a_wrapped_step_are_counted(step, channels):
     "arguments, error, message",
     [
         ({"target": None}, TypeError, "either a target or a loss"),
-        ({"target": None, "loss": lambda orbit, u: 0.0}, TypeError, "must tell the period"),
+        ({"target": None, "loss": lambda orbit, u: 0.0}, TypeError, "give the period"),
         ({"target": None, "loss": 3, "period": N}, TypeError, "loss must be a function"),
         ({"target": np.zeros((N, 2))}, ValueError, r"target has shape \(8, 2\)"),
         ({"target": WAVE * np.nan}, ValueError, "target.* finite"),

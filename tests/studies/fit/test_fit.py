@@ -303,7 +303,7 @@ def test_the_plot_holds_the_data_and_the_model(fitted):
     [
         ({"outputs": np.where(OUTPUTS > 1, np.inf, 0)}, ValueError, r"outputs\[.*\] is inf"),
         ({"inputs": np.where(INPUTS > 1, np.nan, 0)}, ValueError, r"inputs\[.*\] is nan"),
-        ({"outputs": np.nan * OUTPUTS}, ValueError, "output 0 is NaN or has a weight of 0"),
+        ({"outputs": np.nan * OUTPUTS}, ValueError, "output channel 0 has no data"),
         ({"weights": -np.ones(100)}, ValueError, r"weights\[0\] is -1"),
         ({"weights": np.ones(7)}, ValueError, r"weights has shape \(7,\)"),
         (RAGGED | {"weights": np.ones(100)}, ValueError, "weights must list as many"),

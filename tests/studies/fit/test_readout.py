@@ -66,7 +66,7 @@ def test_a_member_that_diverges_holds_nan(float32):
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"washout": 400}, "no row of outputs is left"),
+        ({"washout": 400}, "no outputs are left"),
         ({"ridge": -1}, "ridge is -1"),
         ({"outputs": OUTPUTS[0, :9]}, "400 rows"),
         ({"outputs": OUTPUTS[0] * np.inf}, "or NaN if missing"),
