@@ -48,6 +48,7 @@ nav:
       - notebooks/7-trained-gru.ipynb
       - notebooks/8-bifurcations.ipynb
   - Benchmarks:
+      - benchmarks/index.md
       - benchmarks/orbits.md
       - benchmarks/training.md
       - benchmarks/sweeps.md

@@ -202,7 +202,7 @@ CASES = {
         lambda k: (je.memorize, [np.sign(normal(3, k + i)) for i in range(3)]),
         True,
     ),
-    "save, load": Case("neurons", (4, 100, 1000), lambda k: (round_trip, elman(n=k))),
+    "save, then load": Case("neurons", (4, 100, 1000), lambda k: (round_trip, elman(n=k))),
     "from_torch": Case("neurons", (4, 100, 1000), lambda k: (je.from_torch, torch_gru(k))),
     "estimate_state": Case(
         "steps", (5, 50, 500), partial(learning, je.estimate_state), True, jnp.sum

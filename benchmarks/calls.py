@@ -68,14 +68,18 @@ def cells_of(case, everything):
 
 def print_table(times):
     def listed(numbers):
-        return ", ".join(f"{float(f'{number:.2g}'):g}" for number in numbers)
+        return ", ".join(f"{float(f'{x:.2g}'):g}" if x > 0 else "–" for x in numbers)
 
     print_header("Calls", "Call", "Sizes", "Mode", "First, s", "float32, ms", "float64, ms")
     for name, case in CASES.items():
-        label = f"`{name}`", f"{', '.join(map(str, case.sizes))} {case.quantity}"
+        call, *remarks = name.split(", ")
+        label = (
+            ", ".join([f"`{call}`", *remarks]),
+            f"{', '.join(map(str, case.sizes))} {case.quantity}",
+        )
         for mode in modes(case):
             single, double = (
-                [times[cell] for k in case.sizes if (cell := (name, mode, precision, k)) in times]
+                [times.get((name, mode, precision, size), (0, 0)) for size in case.sizes]
                 for precision in PRECISIONS
             )
             warm = (listed(1e3 * warm for _, warm in column) for column in (single, double))

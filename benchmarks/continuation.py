@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import numpy as np
 import jaxelman as je
 
 from . import auto
-from .timing import best_times, print_header, print_row, seconds
+from .timing import best_times, print_header, print_row, run_tables, seconds
 
 jax.config.update("jax_enable_x64", True)
 
@@ -126,12 +125,12 @@ def rivals(problem, branches, ours):
     """Each rival's step, and its time over ours."""
     for rival in problem.by_auto, problem.by_plain_jax:
         step, theirs = problem.at_largest_step(rival, branches)
-        yield from (step, theirs / ours)
+        yield from (step, theirs / ours if np.isfinite(theirs) else "")
 
 
 def single():
     print_header("One branch", "case", "n, N", "events", "points", "ms", *RIVALS)
-    for name in "four folds", "torus", "pitchfork", "sharp turns", "large":
+    for name in "four folds", "pitchfork", "sharp turns", "large":
         problem = Problem(name)
         (branch,), (events,) = problem.follow()
         ours = best_times({"ours": problem.follow})["ours"]
@@ -141,7 +140,7 @@ def single():
 
 def batch():
     print_header("Batches", "case", "n, N", "branches", "ms each", *RIVALS)
-    for name, count in ("four folds", 1000), ("torus", 1000), ("sharp turns", 250):
+    for name, count in ("four folds", 1000), ("sharp turns", 250):
         problem = Problem(name, np.linspace(0.8, 1.2, count))
         branches, _ = problem.follow()
         ours = seconds(problem.follow) / count
@@ -151,6 +150,4 @@ def batch():
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (single, batch)}
-    for name in sys.argv[1:] or tables:
-        tables[name]()
+    run_tables(single, batch)

@@ -126,13 +126,13 @@ def main():
         "jaxelman",
         "JiTCDDE",
         "tvboptim",
-        "Ratio",
-        "jaxelman, batch",
-        "Faster peer, all cores",
-        "Ratio",
+        "× the faster",
+        "jaxelman, in a batch",
+        "Faster rival, in a batch",
+        "× that",
     )
     rows = [compare(size, size <= options.jitcdde_up_to) for size in options.sizes]
-    print_header("Seconds to compile", "Neurons", "jaxelman", "JiTCDDE", "tvboptim")
+    print_header("First calls", "Neurons", "jaxelman, s", "JiTCDDE, s", "tvboptim, s")
     for row in rows:
         print_row(*row)
 

@@ -4,7 +4,6 @@ Run `python -m benchmarks.design`, or name one part: `speed` or `recovery`.
 """
 
 import dataclasses
-import sys
 
 import equinox as eqx
 import jax
@@ -13,14 +12,13 @@ import numpy as np
 
 import jaxelman as je
 from jaxelman.batching.batches import Batch
-from jaxelman.batching.jobs import run
 from jaxelman.studies.design.arguments import as_problem
 from jaxelman.studies.design.design import solve
 from jaxelman.studies.design.problem import DesignProblem
-from jaxelman.studies.design.search import Budget, RoundJob, open_search
+from jaxelman.studies.design.search import Budget
 from jaxelman.studies.optimise.descent import Evaluation
 
-from .timing import best_times, print_header, print_row
+from .timing import best_times, print_header, print_row, run_tables
 
 UNITS, PERIOD, CHANNELS, RESTARTS, ERROR = 16, 32, 2, 4, 1e-5
 STEPS = np.int32(8000)
@@ -66,52 +64,33 @@ def shortest_burn_in(network, inputs, target):
     return int(np.argmax(abs(outputs - target).max((1, 2)) < ERROR / 2)) + 1
 
 
-def as_batch(problem, rtol, key):
-    budget = Budget(STEPS, key, rtol)
-    return Batch.of(problem=(problem, None), initial=(None, 2), budget=(budget, None))
-
-
-def first_round(problem, rtol, key):
-    """The descent alone as a function, and the megabytes that XLA plans for its buffers."""
-    batch, job = as_batch(problem, rtol, key), RoundJob.of(problem, RESTARTS)
-    batch = batch.extend("state", open_search(RESTARTS, batch))
-    program = jax.jit(job.begin).lower(batch).compile()
-    return lambda: run(job, batch), program.memory_analysis().temp_size_in_bytes / 1e6
-
-
-def compare(alpha, gain, second_order, ways):
-    network, inputs, orbit = planted(0, gain, alpha, drive=0.25)
-    target, key = orbit.outputs, jax.random.key(0)
-    rate = np.exp(je.leading_exponent(network, inputs, orbit))
+def compare(optimiser, ways):
+    network, inputs, orbit = planted(0, gain=0.032, alpha=0.95, drive=0.25)
+    target, second_order = orbit.outputs, optimiser == "Levenberg-Marquardt"
     periods = shortest_burn_in(network, inputs, target)
     own = dataclasses.replace(as_problem(network, target)[0], second_order=second_order)
     fields = {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
-    problems = {"implicit": own}
-    problems |= {way: BurnIn(**fields, periods=periods, way=way) for way in ways}
-    rtol = ERROR / 2 / jnp.sqrt(own.target_power)
+    problems = {"implicit": own} | {way: BurnIn(**fields, periods=periods, way=way) for way in ways}
+    budget = Budget(STEPS, jax.random.key(0), ERROR / 2 / jnp.sqrt(own.target_power))
 
     def solver(problem):
-        batch = as_batch(problem, rtol, key)
+        batch = Batch.of(problem=(problem, None), initial=(None, 2), budget=(budget, None))
         return lambda: solve(batch, RESTARTS)
 
     solvers = {name: solver(problem) for name, problem in problems.items()}
-    rounds = {name: first_round(problem, rtol, key) for name, problem in problems.items()}
-    calls = best_times(solvers, repeats=25)
-    descents = best_times({name: call for name, (call, _) in rounds.items()}, repeats=25)
-    optimiser = "Levenberg-Marquardt" if second_order else "L-BFGS"
-    columns = "Derivatives", "Steps", "Error", "Call, ms", "Ratio", "Descent, ms", "Ratio", "MB"
-    print_header(f"{optimiser} at a rate of {rate:.3f}, burn-in of {periods} periods", *columns)
-    for name in problems:
+    times = best_times(solvers, repeats=25)
+    for name, time in times.items():
         design = solvers[name]()
-        error = f"{abs(design.orbit.outputs - target).max():.0e}"
-        timings = [(1e3 * t[name], t[name] / t["implicit"]) for t in (calls, descents)]
-        print_row(name, int(design.steps), error, *timings[0], *timings[1], rounds[name][1])
+        assert abs(design.orbit.outputs - target).max() < 10 * ERROR
+        burn_in = "" if name == "implicit" else periods
+        print_row(optimiser, name, burn_in, int(design.steps), 1e3 * time, time / times["implicit"])
 
 
 def speed():
-    compare(0.95, 0.032, True, ["reverse, network", "reverse, scan", "forward, scan"])
-    compare(0.9875, 0.008, True, ["reverse, network", "reverse, scan"])
-    compare(0.95, 0.032, False, ["reverse, network", "reverse, scan"])
+    columns = "Optimiser", "Derivatives", "Burn-in periods", "Steps", "ms", "Time over implicit"
+    print_header("Beside a burn-in", *columns)
+    compare("Levenberg-Marquardt", ["reverse mode, `net(inputs)`", "forward mode, scan"])
+    compare("L-BFGS", ["reverse mode, `net(inputs)`"])
 
 
 def recovery(seeds=20):
@@ -130,6 +109,4 @@ def recovery(seeds=20):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    for part in (speed, recovery):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            part()
+    run_tables(speed, recovery)

@@ -26,23 +26,24 @@ STATE_SAMPLES = 50  # of the tanks' test record: they may set the state, and are
 
 def timed_fit(sizes, inputs, outputs, seed, **options):
     network_key, key = jax.random.split(jax.random.key(seed))
-    start = time.perf_counter()
+    start = time.process_time()
     fitted = je.fit(je.Elman(*sizes, key=network_key), inputs, outputs, key=key, **options)
-    return fitted, time.perf_counter() - start
+    return fitted, time.process_time() - start
 
 
 def tanks(folder, seeds):
     columns = np.loadtxt(folder / "cascaded_tanks.csv", delimiter=",", skiprows=1, usecols=range(4))
     u, test_u, y, test_y = columns.T[..., None]
-    print_header("Cascaded tanks, 8 units", "Seed", "Training RMSE, V", "Test RMSE, V", "Seconds")
+    print_header("Cascaded tanks, 8 units", f"Over {seeds} seeds", "Best", "Median", "Worst")
     rows = []
     for seed in range(seeds):
         fitted, seconds = timed_fit((1, 8, 1), u, y, seed)
         state = je.estimate_state(fitted.model, test_u[:STATE_SAMPLES], test_y[:STATE_SAMPLES])
         errors = (fitted.model(test_u, state)[0] - test_y)[STATE_SAMPLES:]
         rows.append((fitted.rmse.item(), np.sqrt(np.mean(errors**2)).item(), seconds))
-        print_row(seed, *rows[-1])
-    print_row("median", *np.median(rows, axis=0).tolist())
+    names = "Training RMSE, V", "Test RMSE, V", "CPU seconds a fit"
+    for name, column in zip(names, np.transpose(rows), strict=True):
+        print_row(name, *np.quantile(column, [0, 0.5, 1]).tolist())
 
 
 def steady_states(path):
@@ -61,11 +62,11 @@ def mirror(folder):
     u, y = steady_states(folder / "fsm_300mV_train.npz")
     test_u, test_y = steady_states(folder / "fsm_300mV_test.npz")
     fitted, seconds = timed_fit((3, 32, 3), u, y, seed=0, periodic=True)
-    title = f"Steering mirror, 32 units, fitted in {seconds:.0f} s"
+    title = f"Steering mirror, 32 units, fitted in {seconds:.0f} CPU seconds"
     print_header(title, "Error, %", "Output 0", "Output 1", "Output 2", "Mean")
     rows = {
-        "training": percentages(fitted.predictions, y),
-        "test": percentages(je.periodic_orbit(fitted.model, test_u).outputs, test_y),
+        "Training": percentages(fitted.predictions, y),
+        "Test": percentages(je.periodic_orbit(fitted.model, test_u).outputs, test_y),
     }
     for name, errors in rows.items():
         print_row(name, *errors, float(np.mean(errors)))
@@ -84,7 +85,7 @@ def oscillator(samples, rng):
 def long_record(lengths=(4096, 65_000)):
     rng = np.random.default_rng(0)
     (u, y), (test_u, test_y) = oscillator(65_000, rng), oscillator(20_000, rng)
-    print_header("A long record, 8 units", "Samples", "Test error, %", "Seconds")
+    print_header("A long record, 8 units", "Samples", "Test error, %", "CPU seconds")
     for length in lengths:
         fitted, seconds = timed_fit((1, 8, 1), u[:length], y[:length], seed=0)
         errors = (fitted.model(test_u)[0] - test_y)[100:]

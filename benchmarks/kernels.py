@@ -81,15 +81,8 @@ if __name__ == "__main__":
     logging.disable(logging.CRITICAL)  # the plugin reports that it finds no device
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
-    columns = (
-        "call",
-        "n, N",
-        "steps a pass",
-        "kernels a step",
-        "over members",
-        "written",
-        "temporaries",
-    )
+    columns = "Call", "n, N", "Steps a pass", "Kernels a step", "On the members", "Written"
+    columns += ("Temporaries",)
     print_row(*columns)
     print("|---" * len(columns) + "|")
     for name in sys.argv[1:] or CASES:
@@ -98,5 +91,11 @@ if __name__ == "__main__":
             temporaries = program.memory_analysis().temp_size_in_bytes // MEMBERS
             written = round(loop.written / steps / lanes)
             print_row(
-                name, sizes, steps, loop.kernels / steps, loop.wide / steps, written, temporaries
+                f"`{name}`",
+                sizes,
+                steps,
+                loop.kernels / steps,
+                loop.wide / steps,
+                written,
+                temporaries,
             )

@@ -3,7 +3,6 @@
 Run `python -m benchmarks.memory`, or name one part: `capacity` or `speed`.
 """
 
-import sys
 import warnings
 
 import jax
@@ -11,11 +10,11 @@ import numpy as np
 
 import jaxelman as je
 
-from .timing import best_times, print_header, print_row
+from .timing import best_times, print_header, print_row, run_tables
 
 FIELDS, SIZE, CUES, MEMORIES = 3, 64, 48, 2
 FLIPS = 0, 7, 13, 16
-COUNTS = {"hebbian": (4, 8, 16, 24), "projection": (8, 16, 24, 32, 48, 64)}
+COUNTS = {"hebbian": (8, 16, 24), "projection": (16, 32, 48, 64)}
 
 
 def noisy_cues(parts, flips, rng):
@@ -54,9 +53,7 @@ def speed():
     memory, (cues, _) = je.memorize(patterns), noisy_cues(patterns[0], 7, rng)
     varied = je.memorize(patterns, rng.uniform(0.5, 1.5, memory.W.shape))
     calls = {
-        "`memorize`": lambda: je.memorize(patterns),
         "`recall`, one cue": lambda: je.recall(memory, [cues[0], None, None]),
-        f"`recall`, {CUES} cues": lambda: je.recall(memory, [cues, None, None]),
         "`recall`, one cue, a delay for each link": lambda: je.recall(
             varied, [cues[0], None, None]
         ),
@@ -69,6 +66,4 @@ def speed():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    for part in (capacity, speed):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            part()
+    run_tables(capacity, speed)

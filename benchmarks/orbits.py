@@ -1,6 +1,5 @@
-"""Time `periodic_orbit` beside its rivals: python -m benchmarks.orbits [TABLE ...] [SEED]"""
+"""Time `periodic_orbit` beside its rivals: python -m benchmarks.orbits [TABLE ...]"""
 
-import sys
 import warnings
 from functools import partial
 
@@ -11,13 +10,24 @@ import jaxelman as je
 
 from .ensembles import ALPHA, INPUTS, MILD, RESIDUAL, STRONG, Ensemble, optimistix_orbits
 from .numba_orbits import compile_solver
-from .timing import best_times, in_new_process, peak_bytes, print_header, print_row, seconds
+from .timing import (
+    best_times,
+    in_new_process,
+    peak_bytes,
+    print_header,
+    print_row,
+    run_tables,
+    seconds,
+)
 
 jax.config.update("jax_enable_x64", True)
 
 # The batches are primes, so no tile divides them.
-MILD_CASES = (3, 3, 100003), (5, 7, 30011), (8, 16, 20011), (16, 32, 5003), (32, 64, 1009)
-STRONG_CASES = (3, 3, 20011), (4, 8, 10007), (8, 16, 2003), (32, 64, 41)
+MILD_CASES = (3, 3, 100003), (16, 32, 5003), (32, 64, 1009)
+STRONG_CASES = (3, 3, 20011), (8, 16, 2003), (32, 64, 41)
+# With alpha and the gain. The last is the random row whose gradient costs the most orbits.
+GRADIENT_CASES = (3, 3, 25000, ALPHA, MILD), (8, 16, 5002, ALPHA, MILD), (32, 64, 252, ALPHA, MILD)
+GRADIENT_CASES += ((4, 144, 6250, 0.877, 0.069),)
 
 
 def states_of(A, B, u, alpha=ALPHA):
@@ -37,7 +47,7 @@ def mild():
     print_header(
         "Mild ensembles",
         *("n, N", "networks", "µs each", "solved", "× Numba", "× optimistix"),
-        *("× optimistix, in jit", "× optimistix, in jit of vmap"),
+        "× optimistix, under jit",
     )
     for n, period, count in MILD_CASES:
         ensemble = Ensemble.draw(n, period, count, MILD)
@@ -45,7 +55,6 @@ def mild():
         calls = {
             "eager": partial(je.periodic_orbit, networks, arrays.u),
             "jit": partial(jax.jit(je.periodic_orbit), networks, arrays.u),
-            "vmap": partial(jax.jit(jax.vmap(states_of, (0, 0, None))), *arrays),
             "numba": fastest_numba(ensemble),
             "optimistix": partial(optimistix_orbits, *arrays),
         }
@@ -54,16 +63,16 @@ def mild():
             *(f"{n}, {period}", count, times["eager"] / count * 1e6),
             f"{ensemble.solved(calls['eager']().states).mean():.2%}",
             times["numba"] / times["eager"],
-            *(times["optimistix"] / times[name] for name in ("eager", "jit", "vmap")),
+            *(times["optimistix"] / times[name] for name in ("eager", "jit")),
         )
 
 
-def random(seed=0, rows=12):
+def random(seed=11, rows=12):
     """Sizes, alpha and the rate of forgetting are drawn, so no row can be tuned to."""
     print_header(
         f"Random rows, seed {seed}",
         *("n, N", "alpha", "rate", "networks", "µs each", "solved"),
-        *("× Numba", "× optimistix", "gradient over orbit, in jit"),
+        *("× Numba", "× optimistix"),
     )
     draws, ratios = np.random.default_rng(seed), []
     for _ in range(rows):
@@ -74,17 +83,13 @@ def random(seed=0, rows=12):
         count = int(np.clip(1.6e7 / (n * n * (period + 16)), 17, 20011))
         ensemble = Ensemble.draw(n, period, count, rate - alpha)
         arrays = ensemble.on_device()
-        slope = jax.grad(lambda *given: (states_of(*given) ** 2).sum(), (0, 1))
         calls = {
             "eager": partial(je.periodic_orbit, ensemble.networks(alpha), arrays.u),
             "numba": fastest_numba(ensemble, alpha),
             "optimistix": partial(optimistix_orbits, *arrays, alpha),
-            "jit": partial(jax.jit(states_of), *arrays, alpha),
-            "gradient": partial(jax.jit(slope), *arrays, alpha),
         }
         times = best_times(calls, repeats=7, budget=0.4)
-        over = [times[name] / times["eager"] for name in ("numba", "optimistix")]
-        ratios.append((*over, times["gradient"] / times["jit"]))
+        ratios.append([times[name] / times["eager"] for name in ("numba", "optimistix")])
         solved = ensemble.solved(calls["eager"]().states, alpha).mean()
         print_row(
             *(f"{n}, {period}", float(alpha), rate, count, times["eager"] / count * 1e6),
@@ -92,7 +97,7 @@ def random(seed=0, rows=12):
         )
     ratios = np.array(ratios)
     print_row("geometric mean", *[""] * 5, *np.exp(np.log(ratios).mean(0)))
-    print_row("worst", *[""] * 5, *ratios.min(0)[:2], ratios[:, 2].max())
+    print_row("worst", *[""] * 5, *ratios.min(0))
 
 
 def strong():
@@ -120,25 +125,19 @@ def strong():
 
 
 def gradient():
-    print_header(
-        "Gradient in all weights, in jit",
-        "n, N",
-        "networks",
-        "µs each",
-        "× the orbit",
-        "× optimistix",
-    )
-    for n, period, count in MILD_CASES[::2]:
-        arrays = Ensemble.draw(n, period, count // 4, MILD).on_device()
+    columns = "n, N", "networks", "µs each", "time over the orbit's", "× optimistix"
+    print_header("Gradient in all weights, under jit", *columns)
+    for n, period, count, alpha, gain in GRADIENT_CASES:
+        arguments = *Ensemble.draw(n, period, count, gain).on_device(), alpha
 
-        def slope(states, arrays=arrays):
-            loss = jax.grad(lambda *weights: (states(*weights) ** 2).sum(), (0, 1))
-            return partial(jax.jit(loss), *arrays)
+        def slope(states, arguments=arguments):
+            loss = jax.grad(lambda *given: (states(*given) ** 2).sum(), (0, 1))
+            return partial(jax.jit(loss), *arguments)
 
         calls = {"ours": slope(states_of), "optimistix": slope(optimistix_orbits)}
-        times = best_times({**calls, "orbit": partial(jax.jit(states_of), *arrays)}, budget=1.0)
+        times = best_times({**calls, "orbit": partial(jax.jit(states_of), *arguments)}, budget=1.0)
         print_row(
-            *(f"{n}, {period}", count // 4, times["ours"] / (count // 4) * 1e6),
+            *(f"{n}, {period}", count, times["ours"] / count * 1e6),
             *(times["ours"] / times["orbit"], times["optimistix"] / times["ours"]),
         )
 
@@ -151,7 +150,7 @@ def _single_call(n, period):
 
 def single():
     print_header("One network", "n, N", "first call, s", "warm, µs")
-    for n, period in (3, 3), (32, 64), (256, 1024), (256, 8192):
+    for n, period in (3, 3), (32, 64), (256, 8192):
         print_row(f"{n}, {period}", *in_new_process(_single_call, n, period))
 
 
@@ -169,15 +168,11 @@ def _peak_memory(n, period, count):
 
 def memory():
     print_header("Peak memory", "n, N", "networks", "inputs and results, MB", "peak, as a multiple")
-    for case in (3, 3, 10**6), (8, 16, 10**6), (32, 64, 10**4):
+    for case in (3, 3, 10**6), (32, 64, 10**4):
         print_row(f"{case[0]}, {case[1]}", case[2], *in_new_process(_peak_memory, *case))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", je.NumericalWarning)
     # A new process starts from its parent's peak memory, so that table comes first.
-    tables = {table.__name__: table for table in (memory, single, mild, strong, gradient)}
-    seeds = [int(word) for word in sys.argv[1:] if word.isdigit()]
-    tables["random"] = partial(random, *seeds)
-    for name in [word for word in sys.argv[1:] if not word.isdigit()] or tables:
-        tables[name]()
+    run_tables(memory, single, random, mild, strong, gradient)

@@ -3,7 +3,6 @@
 python -m benchmarks.proofs [gated] [reservoir] [lists]
 """
 
-import sys
 import time
 
 import equinox as eqx
@@ -14,7 +13,7 @@ import numpy as np
 import jaxelman as je
 
 from .roots import train
-from .timing import in_new_process, peak_bytes, print_header, print_row
+from .timing import in_new_process, peak_bytes, pin_to_one_core, print_header, print_row, run_tables
 
 RANDOM_NETWORKS = 20
 
@@ -31,7 +30,7 @@ def settled(network, inputs):
     return jax.tree.map(lambda leaf: np.asarray(leaf)[-len(inputs) :], states)
 
 
-def time_gated():
+def gated():
     print_header(
         "certify_orbit on trained gated networks",
         *("network", "N", "attracting", "error bound", "basin", "factor", "seconds"),
@@ -67,7 +66,7 @@ def reservoir_row(kind):
     )
 
 
-def time_reservoir():
+def reservoir():
     print_header(
         "certify_orbit on 500 units, with N = 16",
         *("network", "attracting", "error bound", "basin", "seconds", "peak MB"),
@@ -76,7 +75,7 @@ def time_reservoir():
         print_row(*in_new_process(reservoir_row, kind))
 
 
-def time_lists():
+def lists():
     print_header(
         "find_orbits(prove=True); a first call of each shape includes its compilation",
         *("network", "orbits", "stable", "complete", "seconds"),
@@ -107,6 +106,6 @@ def time_lists():
 
 
 if __name__ == "__main__":
-    tables = {"gated": time_gated, "reservoir": time_reservoir, "lists": time_lists}
-    for table in sys.argv[1:] or tables:
-        tables[table]()
+    pin_to_one_core()
+    # A new process starts from its parent's peak memory, so that table comes first.
+    run_tables(reservoir, gated, lists)

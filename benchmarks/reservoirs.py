@@ -3,7 +3,7 @@
 Run `python -m benchmarks.reservoirs`, or name parts: `runs`, `batch` or `ring`.
 """
 
-import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,27 @@ from reservoirpy import nodes
 
 import jaxelman as je
 
-from .timing import best_times, in_new_process, peak_bytes, print_header, print_row, seconds
+from .timing import (
+    best_times,
+    in_new_process,
+    peak_bytes,
+    pin_to_one_core,
+    print_header,
+    print_row,
+    run_tables,
+    seconds,
+)
 
 LEAK = 0.3
 # Units, density and steps. reservoirpy's default density is 0.1.
-RUNS = (100, 0.1, 5000), (300, 0.1, 3000), (1000, 0.1, 1000), (1000, 1.0, 500)
-RUNS += (3000, 0.003, 1000), (10_000, 0.001, 500), (10_000, 0.1, 20)
+RUNS = (100, 0.1, 5000), (1000, 0.1, 1000), (10_000, 0.001, 500), (10_000, 0.1, 20)
 
 
 def weights(size, density, rng):
     """W has a spectral radius near 0.9, and each link is there by chance."""
     W = scipy.sparse.random_array((size, size), density=density, format="csr", rng=rng)
     W.data = 0.9 * rng.normal(size=W.nnz) / np.sqrt(size * density)
-    return W.toarray() if density == 1 else W, rng.uniform(-1, 1, (size, 1))
+    return W, rng.uniform(-1, 1, (size, 1))
 
 
 @jax.jit
@@ -42,14 +50,14 @@ def compare_runs(size, density, steps, rng):
     (W, W_in), inputs = weights(size, density, rng), rng.normal(size=(steps, 1))
     ours, theirs = je.Reservoir.from_weights(W, W_in, LEAK), nodes.Reservoir(W=W, Win=W_in, lr=LEAK)
     assert abs(theirs.run(inputs) - ours(inputs)[0]).max() < 1e-4
-    is_sparse = density < 1 and size > 1000  # the quicker choice for plain JAX
+    is_sparse = size > 1000  # the quicker choice for plain JAX
     plain = BCSR.from_scipy_sparse(W) if is_sparse else jnp.asarray(np.asarray(ours.W))
     calls = {
         "ours": lambda: ours(inputs),
         "theirs": lambda: theirs.run(inputs),
         "plain": lambda: plain_run(plain, W_in, inputs),
     }
-    times = best_times(calls, budget=1.0)
+    times = best_times(calls, budget=1.0, clock=time.process_time)
     ratios = times["theirs"] / times["ours"], times["plain"] / times["ours"]
     print_row(size, density, 1e6 * times["ours"] / steps, *ratios)
 
@@ -78,8 +86,11 @@ def batch():
             yield readout.run(reservoir.run(inputs))
 
     assert abs(ours(W)[0] - next(theirs()))[100:].max() < 1e-2
-    calls = {"dense": lambda: ours(W), "sparse": lambda: ours([W for W, _ in pairs])}
-    times = best_times(calls | {"theirs": lambda: list(theirs())}, 3)
+    calls = {
+        "one array": lambda: ours(W),
+        "a list of SciPy matrices": lambda: ours([W for W, _ in pairs]),
+    }
+    times = best_times(calls | {"theirs": lambda: list(theirs())}, 3, clock=time.process_time)
     title = "100 reservoirs of 100 units: train on 2,000 steps, and run"
     print_header(title, "Weights", "Seconds", "× reservoirpy")
     for name in calls:
@@ -94,16 +105,17 @@ def time_ring(size):
     def run():
         return je.simulate(je.DelayedNetwork.from_synapses(links), history, ts).ys
 
-    return seconds(run), seconds(run), peak_bytes() / 1e9
+    return seconds(run, time.process_time), seconds(run, time.process_time), peak_bytes() / 1e9
 
 
 def ring():
-    print_header("A delayed ring, to t = 5", "Neurons", "First call, s", "Later, s", "Peak GB")
+    print_header(
+        "A delayed ring, to t = 5", "Neurons", "First call, s", "Later calls, s", "Peak memory, GB"
+    )
     for size in (5000, 50_000):
         print_row(size, *in_new_process(time_ring, size))
 
 
 if __name__ == "__main__":
-    parts = {"ring": ring, "runs": runs, "batch": batch}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    pin_to_one_core()
+    run_tables(ring, runs, batch)

@@ -3,7 +3,6 @@
 python -m benchmarks.roots [roots] [equilibria] [orbits] [contraction]
 """
 
-import sys
 from functools import partial
 
 import equinox as eqx
@@ -15,7 +14,7 @@ import scipy.special
 
 import jaxelman as je
 
-from .timing import best_times, print_header, print_row
+from .timing import best_times, print_header, print_row, run_tables
 
 COUNT = 10
 
@@ -41,13 +40,13 @@ def dense(rng, size, gain):
 def exact_roots(gains, delay, decay):
     """With one delay and one decay, Lambert's W gives every root."""
     branches = 2j * np.pi * np.arange(-999, 1000)
-    roots = [
+    found = [
         scipy.special.wrightomega(np.log(gain * delay + 0j) + decay * delay + branches) / delay
         if gain
         else np.zeros(1)
         for gain in np.linalg.eigvals(gains)
     ]
-    return np.concatenate(roots) - decay
+    return np.concatenate(found) - decay
 
 
 def agreement(found, truth, left):
@@ -59,12 +58,20 @@ def agreement(found, truth, left):
     return "right" if error < 1e-6 else f"off by {error:.0e}"
 
 
-def time_roots():
+def roots():
     import tdscontrol
 
     print_header(
         f"The {COUNT} rightmost roots and the number of unstable ones",
-        *("network", "unstable", "jaxelman ms", "tdscontrol ms", "ratio", "jaxelman", "tdscontrol"),
+        *(
+            "network",
+            "unstable",
+            "jaxelman ms",
+            "tdscontrol ms",
+            "× tdscontrol",
+            "jaxelman's list",
+            "tdscontrol's list",
+        ),
     )
     for name, gains, delays, decay in linear_cases():
         size = len(gains)
@@ -109,7 +116,7 @@ def strong_pairs(pairs, rng):
     return je.MAM.from_weights(weights, delays, (pairs, pairs), bias=bias)
 
 
-def time_equilibria():
+def equilibria():
     rng = np.random.default_rng(0)
     networks = {f"{2 * k} neurons in {k} strong pairs": strong_pairs(k, rng) for k in (2, 6, 8)}
     for size in (8, 12):
@@ -149,42 +156,26 @@ def train(seed, network=None, steps=600):
     return eqx.combine(params, rest)
 
 
-def time_orbits():
-    print_header(
-        "certify_orbit on trained 32-unit networks",
-        *(
-            "seed",
-            "ρ(A)",
-            "certify",
-            "N",
-            "attracting",
-            "error bound",
-            "basin",
-            "factor",
-            "seconds",
-        ),
-    )
-    for seed in range(3):
-        network = train(seed)
-        radius, overall = abs(np.linalg.eigvals(network.A)).max(), je.certify(network).contraction
-        for period in (64, 1000):
-            inputs = np.random.default_rng(period).normal(size=(period, 1))
-            arguments = network, inputs, je.periodic_orbit(network, inputs)
-            proof = je.certify_orbit(*arguments)
-            time = best_times({"proof": lambda given=arguments: je.certify_orbit(*given)}, 2)[
-                "proof"
-            ]
-            numbers = proof.error_bound, proof.basin_radius, proof.contraction, time
-            print_row(seed, float(radius), overall, period, proof.attracting, *numbers)
+def orbits():
+    columns = "ρ(A)", "`certify`'s factor", "N", "attracting", "error bound", "basin", "factor"
+    print_header("certify_orbit on a trained network of 32 units", *columns, "seconds")
+    network = train(0)
+    radius, overall = abs(np.linalg.eigvals(network.A)).max(), je.certify(network).contraction
+    for period in (64, 1000):
+        inputs = np.random.default_rng(period).normal(size=(period, 1))
+        prove = partial(je.certify_orbit, network, inputs, je.periodic_orbit(network, inputs))
+        proof, taken = prove(), best_times({"": prove}, 2)[""]
+        numbers = proof.error_bound, proof.basin_radius, proof.contraction, taken
+        print_row(float(radius), overall, period, proof.attracting, *numbers)
 
 
-def time_contraction():
+def contraction():
     print_header(
         "certify and contraction for Elman networks, in ms",
-        *("units", "networks", "certify", "contraction", "its gradient", "signed=False"),
+        *("units", "networks", "`certify`", "`contraction`", "its gradient", "`signed=False`"),
     )
     gradient = jax.jit(jax.grad(lambda network: je.contraction(network).sum()))
-    for size, count in ((3, 1), (32, 1), (128, 1), (8, 200)):
+    for size, count in ((128, 1), (8, 200)):
         A = np.random.default_rng(0).normal(size=(count, size, size)) / size**0.5 / 3
         network = je.Elman.from_weights(A, np.ones((size, 1)), alpha=0.3)
         calls = je.certify, je.contraction, gradient, partial(je.contraction, signed=False)
@@ -194,11 +185,4 @@ def time_contraction():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    tables = {
-        "roots": time_roots,
-        "equilibria": time_equilibria,
-        "orbits": time_orbits,
-        "contraction": time_contraction,
-    }
-    for table in sys.argv[1:] or tables:
-        tables[table]()
+    run_tables(roots, equilibria, orbits, contraction)

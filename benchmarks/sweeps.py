@@ -1,6 +1,5 @@
 """Time `sweep` beside optimistix and Numba: python -m benchmarks.sweeps [TABLE ...]"""
 
-import sys
 import time
 from functools import partial
 
@@ -13,12 +12,12 @@ import jaxelman as je
 from .ensembles import ALPHA, INPUTS, MILD, STRONG, Ensemble, optimistix_orbit, period_map
 from .numba_orbits import compile_solver
 from .numba_regimes import PERIODIC, compile_classifier
-from .timing import best_times, in_new_process, peak_bytes, print_header, print_row
+from .timing import best_times, in_new_process, peak_bytes, print_header, print_row, run_tables
 
 jax.config.update("jax_enable_x64", True)
 
-MILD_CASES = (3, 3, 100003), (5, 7, 30011), (8, 16, 20011), (16, 32, 5003), (32, 64, 1009)
-STRONG_CASES = (3, 3, 20011), (8, 16, 5003), (16, 32, 1009), (32, 64, 307)
+MILD_CASES = (3, 3, 100003), (8, 16, 20011), (32, 64, 1009)
+STRONG_CASES = (3, 3, 20011), (8, 16, 5003), (32, 64, 307)
 
 
 @jax.jit
@@ -91,12 +90,10 @@ def _grid(seeds):
 
 def grid():
     print_header("A grid of n = 3, N = 3", "networks", "seconds", "table, MB", "other memory, MB")
-    for seeds in 100, 1000, 10000:
+    for seeds in 100, 10000:
         print_row(f"{seeds * 1000:,}", *in_new_process(_grid, seeds))
 
 
 if __name__ == "__main__":
     # A new process starts from its parent's peak memory, so that table comes first.
-    tables = {table.__name__: table for table in (grid, mild, strong)}
-    for name in sys.argv[1:] or tables:
-        tables[name]()
+    run_tables(grid, mild, strong)

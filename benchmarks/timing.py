@@ -9,6 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import jax
 
+from jaxelman.batching.hardware.threads import core_count
+
 
 def seconds(function, clock=time.perf_counter):
     """The time of one call, waiting for its results."""
@@ -33,7 +35,10 @@ def best_times(functions, repeats=5, budget=2.0, clock=time.perf_counter):
 
 
 def pin_to_one_core():
-    """Call this before JAX starts. CPU time then hardly depends on what else the machine runs."""
+    """Call this before JAX starts. CPU time then hardly depends on what else the machine runs.
+
+    It needs Linux.
+    """
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
 
@@ -48,9 +53,18 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def run_tables(*tables):
+    """Call the functions that the command line names, or all of them."""
+    by_name = {table.__name__: table for table in tables}
+    if unknown := set(sys.argv[1:]) - set(by_name):
+        sys.exit(f"the tables are {', '.join(by_name)}, not {', '.join(unknown)}")
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()
+
+
 def print_header(title, *columns):
     device = jax.devices()[0].device_kind
-    print(f"\n{title} (jax {jax.__version__}, {device}, {os.cpu_count()} cores)\n")
+    print(f"\n{title} (jax {jax.__version__}, {device}, {core_count()} cores)\n")
     print_row(*columns)
     print("|---" * len(columns) + "|")
 

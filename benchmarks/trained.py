@@ -15,7 +15,7 @@ import torch
 
 import jaxelman as je
 
-from .timing import best_times, print_header, print_row
+from .timing import best_times, pin_to_one_core, print_header, print_row
 
 STARTS, NOISE = 1024, 0.1
 NEAR = 0.05  # a rival has found a point once a start is this near it in every entry
@@ -72,9 +72,9 @@ def best_list(rival, points):
     best, total = (0, 0.0), 0.0
     next(rival)
     while total < BUDGET and best[0] < len(points):
-        start = time.perf_counter()
+        start = time.process_time()
         states = next(rival)
-        total += time.perf_counter() - start
+        total += time.process_time() - start
         count = sum(abs(states - point).max(1).min() < NEAR for point in points)
         best = (count, total) if count > best[0] else best
     return best
@@ -87,14 +87,26 @@ def main():
     net = je.from_torch(weights, readout="fc")
     starts = run_states(net, np.random.default_rng(0))
     points = je.fixed_points(net, np.zeros(3), starts).points
-    ours = best_times({"": lambda: je.fixed_points(net, np.zeros(3), starts).points}, 3)[""]
-    print_header("A GRU of 64 units, 1,024 starts", "Method", "Points", "Seconds", "× jaxelman")
-    print_row("fixed_points", len(points), ours, 1.0)
-    rivals = {"Levenberg-Marquardt": marquardt(net, starts), "Adam": adam(weights, starts)}
+    ours = best_times(
+        {"": lambda: je.fixed_points(net, np.zeros(3), starts).points}, 3, clock=time.process_time
+    )[""]
+    print_header(
+        "A GRU of 64 units, 1,024 starts",
+        "Method",
+        "Fixed points",
+        "Seconds",
+        "Time over jaxelman's",
+    )
+    print_row("`fixed_points`", len(points), ours, 1.0)
+    rivals = {
+        "Levenberg-Marquardt under `vmap`": marquardt(net, starts),
+        "Adam in PyTorch": adam(weights, starts),
+    }
     for name, rival in rivals.items():
         count, taken = best_list(rival, points)
         print_row(name, count, taken, taken / ours)
 
 
 if __name__ == "__main__":
+    pin_to_one_core()
     main()

@@ -118,11 +118,11 @@ def row(kind, n, members, period, rate, dtype, key):
     return ratio, compiling
 
 
-def main(seed=0, rows=15):
+def main(seed=11, rows=15):
     print_header(
         f"Loss and gradient, seed {seed}",
         *("network", "precision", "units", "batch", "N", "rate", "error", "burn-in periods"),
-        *("ms", "× backpropagation", "compilation over its"),
+        *("ms", "× backpropagation", "compile time over the rival's"),
     )
     random, results = np.random.default_rng(seed), []
     while len(results) < rows:
@@ -137,11 +137,9 @@ def main(seed=0, rows=15):
             with jax.enable_x64(dtype == "float64"):
                 key = jax.random.key(len(results))
                 results.append(row(kind, n, members, period, rate, dtype, key))
-    ratios, compiling = np.array(results).T
-    print(
-        f"\nGeometric mean {np.exp(np.log(ratios).mean()):.2f}, worst {ratios.min():.2f}. "
-        f"Compilation {np.exp(np.log(compiling).mean()):.1f}, worst {compiling.max():.1f}."
-    )
+    results, blank = np.array(results), [""] * 8
+    print_row("geometric mean", *blank, *np.exp(np.log(results).mean(0)))
+    print_row("worst", *blank, results[:, 0].min(), results[:, 1].max())
 
 
 if __name__ == "__main__":

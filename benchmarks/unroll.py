@@ -1,6 +1,6 @@
 """The unroll and a training step beside PyTorch, and layered networks beside their alternatives.
 
-Run it as `python -m benchmarks.unroll`. It needs PyTorch.
+Run it as `python -m benchmarks.unroll [beside_torch] [split] [graph]`. It needs PyTorch.
 """
 
 import os
@@ -14,10 +14,10 @@ import torch
 
 import jaxelman as je
 
-from .timing import best_times, print_header, print_row
+from .timing import best_times, print_header, print_row, run_tables
 
 IN_SIZE, OUT_SIZE = 4, 2
-RUNS = (1, 1000), (8, 500), (32, 200), (64, 100)  # sequences, steps
+RUNS = (1, 1000), (64, 100)  # sequences, steps
 KEY = jax.random.key(0)
 
 
@@ -73,7 +73,7 @@ def time_training(rnn, inputs):
 
 
 def beside_torch():
-    columns = "sequences x steps", "units", "unroll, µs", "speed-up", "training, µs", "speed-up"
+    columns = "sequences × steps", "units", "run, µs", "× PyTorch", "training, µs", "× PyTorch"
     print_header(f"Beside torch.nn.RNN {torch.__version__}, float32", *columns)
     torch.manual_seed(0)
     for sequences, steps in RUNS:
@@ -82,21 +82,21 @@ def beside_torch():
             inputs = torch.randn(sequences, steps, IN_SIZE)
             times = time_unroll(rnn, inputs), time_training(rnn, inputs)
             cells = [cell for theirs, ours in times for cell in (ours, theirs / ours)]
-            print_row(f"{sequences} x {steps}", units, *cells)
+            print_row(f"{sequences} × {steps}", units, *cells)
 
 
-def gain_of_the_split(sizes, feedback):
+def split_row(sizes, feedback):
     network = je.LayeredNetwork.stack(IN_SIZE, sizes, feedback=feedback, key=KEY)
     inputs = jax.random.normal(KEY, (1000, IN_SIZE))
-    split = jax.jit(lambda network, inputs: network(inputs))
+    call = jax.jit(lambda network, inputs: network(inputs))
     scan = jax.jit(lambda net, inputs: je.AbstractNetwork.unroll(net, inputs, net.rest_state))
     ours, plain = microseconds(
-        split=lambda: split(network, inputs), scan=lambda: scan(network, inputs)
+        split=lambda: call(network, inputs), scan=lambda: scan(network, inputs)
     )
-    print_row(sizes, feedback, ours, plain, plain / ours)
+    print_row(", ".join(map(str, sizes)), "{} to {}".format(*feedback), ours, plain, plain / ours)
 
 
-def graph_beside_class(n, period, count):
+def graph_row(n, period, count):
     rng = np.random.default_rng(0)
     A, B, C = (
         rng.normal(size=(count, *shape)) * 0.5 / np.sqrt(shape[1])
@@ -118,19 +118,19 @@ def graph_beside_class(n, period, count):
     print_row(f"{n}, {period}", count, ratio(lambda net: net(inputs), *one), *orbits)
 
 
-def main():
-    beside_torch()
+def split():
     columns = "layer sizes", "feedback", "split, µs", "one scan, µs", "gain"
     print_header("Feedforward parts outside the scan: 1,000 steps, float32", *columns)
-    gain_of_the_split([8, 2], (1, 1))
-    gain_of_the_split([32, 32, 32, 2], (3, 2))
-    gain_of_the_split([128, 128, 16, 128, 2], (3, 3))
+    split_row([8, 2], (1, 1))
+    split_row([128, 128, 16, 128, 2], (3, 3))
+
+
+def graph():
+    columns = "n, N", "batch", "run", "one orbit", "batch of orbits"
+    print_header("An Elman network's time as a graph over that as a class, float64", *columns)
     with jax.enable_x64(True):
-        columns = "n, N", "batch", "unroll", "one orbit", "batch of orbits"
-        print_header("An Elman network's time as a graph over that as a class, float64", *columns)
-        for case in (3, 3, 50_000), (8, 16, 5000), (32, 64, 200):
-            graph_beside_class(*case)
+        graph_row(8, 16, 5000)
 
 
 if __name__ == "__main__":
-    main()
+    run_tables(beside_torch, split, graph)
