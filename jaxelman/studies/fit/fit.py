@@ -169,7 +169,7 @@ def fit(
     require_single("network", network.batch_shape)
     dtype = float_dtype(network, inputs, outputs)
     is_list = is_list_of_records(inputs, network.in_size)
-    records = _as_records(network, inputs, outputs, dtype, bool(periodic))
+    records = _as_records(network, inputs, outputs, dtype, is_list, bool(periodic))
     counted = as_sample_weights(weights, records, is_list)
     table = Table.of(records, counted)
     batch = (len(records),) if is_list else records[0].inputs.shape[:-2]
@@ -239,9 +239,14 @@ def fit(
 
 
 def _as_records(
-    network: AbstractNetwork, inputs: Any, outputs: Any, dtype: np.dtype, periodic: bool
+    network: AbstractNetwork,
+    inputs: Any,
+    outputs: Any,
+    dtype: np.dtype,
+    is_list: bool,
+    periodic: bool,
 ) -> list[Record]:
-    records = as_record_list(inputs, outputs, network.in_size, None, dtype)
+    records = as_record_list(inputs, outputs, network.in_size, dtype, is_list)
     inputs, outputs = records[0]
     channels = output_size(network, inputs.shape[-1], dtype)
     as_argument("outputs", outputs, ("time", channels), dtype, finite=False)

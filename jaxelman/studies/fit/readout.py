@@ -25,7 +25,7 @@ from ...core.fields import replace
 from ...core.progress import progress as progress_bar
 from ...core.results import warn
 from ...models.reservoir import Reservoir
-from .records import Record, as_record_list
+from .records import Record, as_record_list, is_list_of_records
 
 MAX_UNITS = 16_384  # the normal equations then take 2 GB
 # A piece's states stay in the cache, but it has rows enough to be worth a pass over the equations.
@@ -48,8 +48,8 @@ def fit_readout(
     Args:
         network: A `Reservoir`, or a batch of them. Any readout that it has is replaced.
         inputs: One record (time, r), a batch (..., time, r), or a list of records of any lengths.
-            A vector is one channel. Batch axes broadcast with the network's, and each reservoir's
-            readout is trained on all the records that it is paired with.
+            A vector is one channel. Every reservoir trains on all records of a list. The batch
+            axes of an array broadcast with the network's.
         outputs: The targets, likewise. A row that holds NaN is left out.
         ridge: The penalty on the squared weights, beside the sum of squared errors. The bias has
             no penalty. An array makes a batch of readouts from the same runs.
@@ -78,7 +78,7 @@ def fit_readout(
             f"takes at most {MAX_UNITS:,} units"
         )
     dtype, washout = float_dtype(network, inputs), as_count("washout", washout, 0)
-    records = as_record_list(inputs, outputs, network.in_size, None, dtype)
+    records = as_record_list(inputs, outputs, network.in_size, dtype, _is_list(inputs, network))
     ridge = np.asarray(as_argument("ridge", ridge, (), dtype))
     require("ridge", ridge, lambda ridge: ridge >= 0, "zero or more")
     bare = replace(network, readout=None, readout_bias=None)
@@ -109,6 +109,12 @@ def fit_readout(
         warn(f"fit_readout: {failed} of {math.prod(shape)} failed (the state grew without bound)")
     readout, offset = jnp.asarray(solutions[..., :-1]), jnp.asarray(solutions[..., -1])
     return replace(network, readout=readout, readout_bias=offset)
+
+
+def _is_list(inputs: Any, network: Reservoir) -> bool:
+    """Records that happen to have one length must not be paired off with a batch of networks."""
+    holds_tables = isinstance(inputs, list | tuple) and [*map(np.ndim, inputs[:1])] == [2]
+    return holds_tables or is_list_of_records(inputs, network.in_size)
 
 
 def _member(networks: Batch, index: int) -> Reservoir:

@@ -27,14 +27,14 @@ def is_list_of_records(inputs: Any, in_size: int | None) -> bool:
 
 
 def as_record_list(
-    inputs: Any, outputs: Any, in_size: int | None, out_size: int | None, dtype: np.dtype
+    inputs: Any, outputs: Any, in_size: int | None, dtype: np.dtype, is_list: bool
 ) -> list[Record]:
-    """Check one array of sequences, or each of a list. A size of None is that of the first."""
-    if not is_list_of_records(inputs, in_size):
-        return [_as_record("", inputs, outputs, in_size, out_size, dtype)]
-    if not isinstance(outputs, list | tuple | np.ndarray) or len(outputs) != len(inputs):
+    """Check one array of sequences, or each of a list, whose first then sets the channels."""
+    if not is_list:
+        return [_as_record("", inputs, outputs, in_size, None, dtype)]
+    if not hasattr(outputs, "__len__") or len(outputs) != len(inputs):
         raise ValueError(f"inputs lists {len(inputs)} records, so outputs must list as many")
-    records = []
+    records, out_size = [], None
     for index, pair in enumerate(zip(inputs, outputs, strict=True)):
         records.append(_as_record(f"[{index}]", *pair, in_size, out_size, dtype))
         in_size, out_size = (array.shape[-1] for array in records[0])

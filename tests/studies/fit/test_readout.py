@@ -54,6 +54,8 @@ def test_each_member_gets_a_readout_for_each_ridge():
     )
     paired = je.fit_readout(nets, INPUTS, OUTPUTS)
     assert_solves(paired[1], least_squares(nets[1], [(INPUTS[1], OUTPUTS[1])], 1e-6, 100))
+    listed = je.fit_readout(nets, list(INPUTS), list(OUTPUTS), ridge=1)
+    np.testing.assert_allclose(listed.readout, pooled[1].readout)
 
 
 def test_a_member_that_diverges_holds_nan(float32):
