@@ -53,7 +53,7 @@ def as_array(
 def as_argument(
     name: str, value: Any, shape: Sequence[int | str], dtype: np.dtype, finite: bool = True
 ) -> Float[Array | np.ndarray, "..."]:
-    """`as_array` that leaves host values in NumPy, which saves a transfer of its own for each."""
+    """`as_array` that leaves host values in NumPy, as a compiled call transfers them faster."""
     array = _real_array(name, value)
     core = array.shape[array.ndim - len(shape) :]
     if array.ndim < len(shape) or any(

@@ -94,7 +94,7 @@ def report(title: str, *sections: Mapping[str, object] | str) -> str:
     blocks, heading = [], []
     for section in sections:
         if isinstance(section, str):
-            heading = [f"  {line}" for line in section.splitlines()]
+            heading = [f"  {section}"]
             continue
         rows = {label: str(text) for label, text in section.items() if str(text)}
         width = max(map(len, rows), default=0) + 2

@@ -268,6 +268,6 @@ def _reason(exists: bool, factor: float) -> str:
         return ""
     unbounded = "" if exists else "a loop of unbounded activations may diverge, and "
     return (
-        f"{unbounded}the best contraction factor found, {at_most(factor, 4)}, is not below 1; "
+        f"{unbounded}the best contraction factor found, {at_most(factor)}, is not below 1; "
         "certify_orbit may still prove the orbit of a given input"
     )

@@ -88,7 +88,7 @@ def certify_gated(network: object, input_bound: Sizes) -> Certificate:
             "a large input can saturate a gate, so a contraction factor below 1 needs input_bound"
         )
     else:
-        best = f" (the best is {at_most(factor, 4)})" if factor < np.inf else ""
+        best = f" (the best is {at_most(factor)})" if factor < np.inf else ""
         reason = (
             f"no contraction factor below 1 was found{best}; certify_orbit may still prove the "
             "orbit of a given input"

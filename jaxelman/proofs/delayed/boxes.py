@@ -145,7 +145,7 @@ def certify_box(
     elif around is not None and low is None and high is None:
         corners = (as_host_array("around", around, (network.size,)),) * 2
     else:
-        raise TypeError("certify_box needs either both corners, low and high, or a point around")
+        raise TypeError("certify_box needs either both corners, low and high, or around=point")
 
     def member(network: AbstractDelayedNetwork, corners: tuple) -> BoxCertificate:
         equations, shape = Equations.of(network), corners[0].shape[:-1]
