@@ -8,6 +8,7 @@ with its linearisation L.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +23,22 @@ from ...core.fields import replace
 from ...core.results import Reason
 from .bordered import BorderedSystem
 from .collocation import Collocation, Linearisation
-from .curve import Curve, to_coefficients, to_nodes, usable_harmonics, with_highest
+from .curve import (
+    Coefficients,
+    Curve,
+    namespace,
+    to_coefficients,
+    to_nodes,
+    usable_harmonics,
+    with_highest,
+)
 from .equations import AbstractWaveEquation
 from .member import WaveJob
 from .search import phase_anchor
 from .wave import Oscillation, as_oscillation, filled, padded
 
-# The real and imaginary parts of a curve's coefficients, and its frequency unless it is forced.
-Unknowns = tuple[Float[Array, "2 harmonics n"], Float[Array, " _"]]
+# The real and the imaginary parts of a curve's coefficients, then its frequency unless it is forced.
+Unknowns = Float[Any, " unknowns"]
 
 # A derivative can be sharper than its curve, as when a harmonic is added to a pure tone. So it is
 # solved with more harmonics than the curve has, and no fewer than these.
@@ -57,20 +66,20 @@ def _differentiable(job: WaveJob, equation: AbstractWaveEquation, hint: PyTree) 
     fixed, hint = jax.lax.stop_gradient((equation, hint))
     wave, places = call_on_host(_padded_member, (job,), (like, np.zeros(3, np.int32)), fixed, hint)
     # A failed member gets a harmless curve, and no say in the derivative of what it shares.
-    safe = filled(wave, 1.0)
+    safe, free = filled(wave, 1.0), int(not equation.is_forced)
     equation = jax.tree.map(lambda live, dead: _live_if(wave.success, live, dead), equation, fixed)
 
     def as_curve(unknowns: Unknowns) -> Curve:
-        (real, imaginary), frequency = unknowns
+        coefficients, frequency = _split(unknowns, wave.state_harmonics.shape)
         if equation.input_period is not None:
             multiple = jnp.maximum(jnp.rint(safe.period / equation.input_period), 1)
             frequency = 2 * np.pi / (multiple * equation.input_period[None])
-        return Curve(jax.lax.complex(real, imaginary), frequency[0])
+        return Curve(coefficients, frequency[0])
 
     def residual(unknowns: Unknowns) -> Unknowns:
-        defect = equation.residual(as_curve(unknowns))
-        phase = unknowns[0][1, places[1], places[2]]
-        return jnp.stack([defect.real, defect.imag]), jnp.full_like(unknowns[1], phase)
+        curve = as_curve(unknowns)
+        phase = curve.coefficients.imag[places[1], places[2]]
+        return _joined(equation.residual(curve), jnp.full(free, phase))
 
     def solve(transposed: bool, _: Callable, right: Unknowns) -> Unknowns:
         return call_on_host(_solve_linear, (job, transposed), right, fixed, safe, places, right)
@@ -79,8 +88,7 @@ def _differentiable(job: WaveJob, equation: AbstractWaveEquation, hint: PyTree) 
         forward, backward = functools.partial(solve, False), functools.partial(solve, True)
         return jax.lax.custom_linear_solve(linear, right, forward, backward)
 
-    parts = jnp.stack([safe.state_harmonics.real, safe.state_harmonics.imag])
-    found = parts, jnp.full(int(not equation.is_forced), 2 * np.pi / safe.period)
+    found = _joined(safe.state_harmonics, jnp.full(free, 2 * np.pi / safe.period))
     curve = as_curve(jax.lax.custom_root(residual, found, lambda _, root: root, solve_tangent))
     outputs = to_coefficients(equation.respond_at_nodes(curve).outputs)
     exponent, multipliers = _with_nan_derivative((wave.exponent, wave.multipliers), curve)
@@ -92,6 +100,17 @@ def _differentiable(job: WaveJob, equation: AbstractWaveEquation, hint: PyTree) 
         exponent=exponent,
         multipliers=multipliers,
     )
+
+
+def _joined(coefficients: Coefficients, extra: Float[Any, " _"]) -> Unknowns:
+    parts = coefficients.real.ravel(), coefficients.imag.ravel(), extra
+    return namespace(*parts).concatenate(parts)
+
+
+def _split(unknowns: Unknowns, shape: tuple[int, ...]) -> tuple[Coefficients, Float[Any, " _"]]:
+    count = 2 * shape[0] * shape[1]
+    real, imaginary = unknowns[:count].reshape(2, *shape)
+    return real + 1j * imaginary, unknowns[count:]
 
 
 def _live_if(success: Array, live: Array, dead: Array) -> Array:
@@ -137,14 +156,16 @@ def _solve_linear(
     equation: AbstractWaveEquation,
     wave: Oscillation,
     places: np.ndarray,
-    right: tuple[np.ndarray, np.ndarray],
-) -> tuple[np.ndarray, np.ndarray]:
+    right: Unknowns,
+) -> Unknowns:
     """`L⁻¹ right`, or the same with L transposed, for the rows and unknowns of `residual`."""
-    (real, imaginary), extra = right
     if not wave.success:
-        return np.zeros_like(right[0]), np.zeros_like(extra)
+        return np.zeros_like(right)
+    given, extra = _split(right.astype(float), wave.state_harmonics.shape)
     own, harmonic, entry = places
-    highest = min(usable_harmonics(max(_MORE_HARMONICS * own, _LEAST_HARMONICS)), len(real) - 1)
+    highest = min(
+        usable_harmonics(max(_MORE_HARMONICS * own, _LEAST_HARMONICS)), job.limits.most_harmonics
+    )
     linear = _linearise(job, equation, wave, highest)
     count, free = len(linear.states), len(extra)
     phase = np.zeros_like(linear.states)
@@ -154,7 +175,7 @@ def _solve_linear(
     weights = np.r_[1, np.full(highest, 2)][:, None]
     before, after = (weights / count, linear.smoothing.conj() * count / weights)
     before, after = (before, after) if transposed else (linear.smoothing, 1)
-    given = to_nodes(before * with_highest(real + 1j * imaginary.astype(float), highest))
+    given = to_nodes(before * with_highest(given, highest))
     nodes, extra = system.solve(given, extra, job.rtol / 10, transposed)
-    solution = with_highest(after * to_coefficients(nodes), len(real) - 1)
-    return np.stack([solution.real, solution.imag]), extra
+    solution = with_highest(after * to_coefficients(nodes), job.limits.most_harmonics)
+    return _joined(solution, extra)
