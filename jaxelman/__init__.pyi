@@ -12,6 +12,7 @@ from .dynamics.continuation.bifurcation import Bifurcation as Bifurcation
 from .dynamics.continuation.branch import Branch as Branch
 from .dynamics.continuation.branch import Branches as Branches
 from .dynamics.continuation.continuation import continuation as continuation
+from .dynamics.continuation.delayed.equilibrium import Equilibrium as Equilibrium
 from .dynamics.continuation.diagram import bifurcation_diagram as bifurcation_diagram
 from .dynamics.continuation.locate import locate_bifurcation as locate_bifurcation
 from .dynamics.equilibria.equilibria import Equilibria as Equilibria

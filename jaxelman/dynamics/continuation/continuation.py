@@ -125,6 +125,8 @@ def _from_solutions(
     family = choose_family(build, ranges, fixed, named_hint[1])
 
     def each(array: np.ndarray, batch_axes: int) -> np.ndarray:
+        if callable(array):  # a history, which all members share
+            return array
         core = array.shape[batch_axes:]
         return np.broadcast_to(array, shape + core).reshape(math.prod(shape), *core)
 

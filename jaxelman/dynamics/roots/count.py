@@ -132,6 +132,10 @@ class Characteristic:
         sizes = (abs(self.gains) * np.exp(-left * self.delays)).sum(0)
         return float(abs(np.linalg.eigvals(sizes)).max()) if np.isfinite(sizes).all() else np.inf
 
+    def undelayed_roots(self) -> Numbers:
+        """All the roots of a function that has no delay."""
+        return np.linalg.eigvals(self.gains.sum(0) - np.diag(self.decay)).astype(complex)
+
     def matrices(self, z: Numbers, senders: np.ndarray | None = None) -> list[np.ndarray]:
         """The matrix at each z and its two derivatives, with the gains scaled by `senders`."""
         terms = np.exp(-z[:, None] * self._distinct_delays)[:, self._delay_index] * -self.gains

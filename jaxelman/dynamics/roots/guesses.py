@@ -10,6 +10,7 @@ generator of the flow is discretised at Chebyshev nodes (Breda, Maset and Vermig
 
 import numpy as np
 import scipy.special
+from jaxtyping import Complex
 from numpy.polynomial import chebyshev
 
 from .count import Characteristic, Numbers, Samples
@@ -20,15 +21,27 @@ from .located import rightmost_first
 _LEAST_DEGREE, _DEGREE_PER_ROOT, _MOST_DEGREE, _LARGEST_MATRIX = 6, 4, 40, 1000
 
 
+def has_lambert_roots(function: Characteristic) -> bool:
+    """Whether it has one delay and one decay."""
+    return bool(np.ptp(function.delays[function.gains != 0]) == np.ptp(function.decay) == 0)
+
+
+def lambert_roots(
+    function: Characteristic, gains: np.ndarray, branches: np.ndarray
+) -> Complex[np.ndarray, "branches n"]:
+    """Such a function's roots, given the eigenvalues of its gains. Missing ones are -inf."""
+    delay, decay, branches = function.longest, function.decay[0], branches[:, None]
+    # Wright's omega is W of an exponential, and does not overflow.
+    logs = np.log(gains.astype(complex) * delay) + decay * delay + 2j * np.pi * branches
+    roots = scipy.special.wrightomega(logs) / delay - decay
+    return np.where(gains == 0, np.where(branches == 0, -decay, -np.inf), roots)
+
+
 def lambert_guesses(function: Characteristic, wanted: int) -> Numbers:
     """The roots on or above the real axis, for a function with one delay and one decay."""
-    delay, decay = function.longest, function.decay[0]
-    gains = np.linalg.eigvals(function.gains.sum(0)).astype(complex)
-    # Each branch gives a pair. Wright's omega is W of an exponential, and does not overflow.
-    branches = 2j * np.pi * np.arange(wanted // 2 + 3)[:, None]
-    products = scipy.special.wrightomega(np.log(gains * delay) + decay * delay + branches)
-    roots = rightmost_first(np.where(gains == 0, 0, products).ravel() / delay - decay)
-    return roots[roots.imag > -function.axis_width]
+    gains, pairs = np.linalg.eigvals(function.gains.sum(0)), np.arange(wanted // 2 + 3)
+    roots = rightmost_first(lambert_roots(function, gains, pairs).ravel())
+    return roots[np.isfinite(roots) & (roots.imag > -function.axis_width)]
 
 
 def chebyshev_guesses(function: Characteristic, wanted: int) -> Numbers:

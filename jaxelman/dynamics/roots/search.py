@@ -24,7 +24,7 @@ from .count import (
     count_right_of,
     phase_change,
 )
-from .guesses import chebyshev_guesses, guesses_near_line, lambert_guesses
+from .guesses import chebyshev_guesses, guesses_near_line, has_lambert_roots, lambert_guesses
 from .located import RESOLUTION, LocatedRoots, rightmost_first
 
 # Lengths below are in units of `function.unit`, the typical distance between roots. The odd digits
@@ -47,6 +47,8 @@ _FEW_ROOTS = 20
 _SMALL_CELL, _SMALL_CELL_SAMPLES = 1e-2, 2000
 # Both limits exceed the halvings that float64 can resolve, along one axis and along two.
 _MOST_LINES, _MOST_HALVINGS = 80, 150
+# If the roots right of a line beside the axis cannot be found, the next is this many times nearer.
+_RETREAT, _MOST_LINES_AT_AXIS = 3.7, 12
 
 
 class _Cell(NamedTuple):
@@ -81,18 +83,41 @@ class RootSearch:
         if not np.isfinite(function.radius(0.0)):
             return
         if not function.longest:
-            matrix = function.gains.sum(0) - np.diag(function.decay)
-            self._located.roots = rightmost_first(np.linalg.eigvals(matrix))
+            self._located.roots = rightmost_first(function.undelayed_roots())
             self.complete_above = -np.inf
             return
         with contextlib.suppress(ContourFailure):
-            one_delay = np.ptp(function.delays[function.gains != 0]) == 0
-            if one_delay and np.ptp(function.decay) == 0:
+            if has_lambert_roots(function):
                 self._guesses = lambert_guesses(function, wanted)
             elif self._guesses is None:
                 self._guesses = chebyshev_guesses(function, wanted)
             self._located.refine(self._guesses[: wanted + _SPARE_ROOTS])
             self._move_line(wanted)
+
+    def cover_axis(self, guesses: Numbers | None, stable: int, floor: float) -> None:
+        """Find all unstable roots, and `stable` more or all right of `floor`. Else raise."""
+        if guesses is None:
+            guesses = chebyshev_guesses(self.function, 2 * stable)
+        self._located.refine(guesses)
+
+        def next_line() -> tuple[float, int]:
+            wanted = self._known_right_of(0.0) + stable
+            return self._line_after_known(wanted, floor, 0.0) or floor, wanted
+
+        for _ in range(_MOST_LINES_AT_AXIS):
+            planned, wanted = next_line()
+            line, count = self._count_near(planned, -np.inf, wanted)
+            if count is None:
+                floor = planned / _RETREAT
+                continue
+            # The count may have shown so many new roots that a line further right will do.
+            is_worth_moving = count > self._known_right_of(line) and next_line()[0] > planned
+            if not is_worth_moving and self._locate_all(line, count):
+                self.complete_above = line
+                return
+            if not is_worth_moving:
+                floor = planned / _RETREAT
+        raise ContourFailure
 
     def _known_right_of(self, line: float) -> int:
         return int((self.roots.real > line).sum())

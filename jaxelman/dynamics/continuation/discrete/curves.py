@@ -5,7 +5,7 @@ from jaxtyping import Complex, Float
 
 from ..families import Ranges
 from ..paths.kinds import Crossings, Event
-from ..paths.points import Points, Vectors
+from ..paths.points import Points, Vectors, signed_speed
 from . import kernels
 from .critical import CycleProblem
 from .cycles import AbstractCycles, Pencils
@@ -49,13 +49,7 @@ class BifurcationCurves(AbstractCycles):
         )
 
     def levels(self, chain: Points) -> Float[np.ndarray, "count _"]:
-        """At a cusp both parameters stop and turn back: their speed, with a sign, passes zero."""
-        if self.equations.kind != "fold":
-            return np.zeros((chain.rows, 0))
-        velocity = chain.tangent[:, -2:] * chain.scale[:, -2:]
-        turns_back = (velocity[1:] * velocity[:-1]).sum(1) < 0
-        signs = np.cumprod(np.append(1, np.where(turns_back, -1, 1)))
-        return (signs * np.hypot(*velocity.T))[:, None]
+        return signed_speed(chain) if self.name == "fold" else np.zeros((chain.rows, 0))
 
     def events(self, crossings: Crossings) -> list[Event]:
         orbits = self.solutions(crossings.at)

@@ -19,14 +19,13 @@ from ....batching.hardware.target import on_cpu
 from ....batching.hardware.threads import stop_if_cancelled
 from ....batching.tiles import lane_count
 from ..families import Values
+from ..paths.corners import UNEVEN
 from .corrector import Scales, correct, jacobians, split
 from .critical import CycleProblem
 from .family import Family
 from .normal_forms import NormalForm, normal_form
 
 Extremes = Float[Array, "2 n lanes"]  # the least and the greatest value of each entry so far
-# Over half a short link a smooth Jacobian changes at most three times as much as over the other.
-_UNEVEN = 8
 # The Jacobians of one cycle have at most this many entries. A few such arrays are held at once.
 _MAX_ENTRIES = 2**27
 # With no more entries than this, the cost of a call outweighs that of a few rows.
@@ -196,7 +195,7 @@ def kinked(tile: Tile, a: Array, b: Array, extremes: Extremes) -> Array:
         return jacobians(step, *split(z, tile.equations.varied, tile.equations.period), sizes)
 
     changes = abs(jnp.diff(jax.vmap(at)(jnp.stack([a, (a + b) / 2, b])), axis=0)).max((1, 2, 3))
-    return changes.max(0) > _UNEVEN * changes.min(0) + jnp.sqrt(jnp.finfo(a.dtype).eps)
+    return changes.max(0) > UNEVEN * changes.min(0) + jnp.sqrt(jnp.finfo(a.dtype).eps)
 
 
 def recorded(tile: Tile, cycle: Array, p: Array) -> tuple[PyTree, PyTree, Array]:

@@ -6,10 +6,11 @@ from jaxtyping import Complex, Float
 
 from ....core.fields import replace
 from ...orbits.orbit import Orbit
+from ..paths.corners import find_kinks
 from ..paths.explore import Departure
 from ..paths.kinds import Crossings, Event
 from ..paths.naming import name_events
-from ..paths.points import Flags, PathLinks, Points, Vectors
+from ..paths.points import Flags, Points, Vectors
 from ..paths.switching import depart, depart_across
 from . import kernels
 from .cycles import AbstractCycles, Pencils
@@ -47,7 +48,8 @@ class OrbitBranches(AbstractCycles):
         return chain.rates
 
     def events(self, crossings: Crossings) -> list[Event]:
-        at, by_row = crossings.at, name_events(crossings, self._find_kinks(crossings))
+        at = crossings.at
+        by_row = name_events(crossings, find_kinks(self, crossings, self._are_kinked))
         named = [(row, *event) for row, events in enumerate(by_row) for event in events]
         if not named:
             return []
@@ -77,18 +79,8 @@ class OrbitBranches(AbstractCycles):
             events.append(event)
         return events
 
-    def _find_kinks(self, crossings: Crossings) -> Flags:
-        """Which links hold a kink. Their points `at` are moved to the corners."""
-        is_kink, rough = np.zeros(crossings.at.rows, bool), ~crossings.smooth
-        if rough.any():
-            a, b = crossings.before.take(rough), crossings.after.take(rough)
-            more = 4 * b.fine[:, None]  # rounding may have put both ends on one side of the kink
-            ends = a.z - more * a.tangent, b.z + more * b.tangent
-            is_kink[rough] = self.run(kernels.kinked, np.zeros(a.rows, bool), a, *ends, a.memory)
-            metric = np.square(np.minimum(a.scale, b.scale)) * self.weights
-            corners = PathLinks.between(a, b, self.weights).corners(metric)
-            crossings.at.z[is_kink] = corners[is_kink[rough]]
-        return is_kink
+    def _are_kinked(self, near: Points, a: Vectors, b: Vectors) -> Flags:
+        return self.run(kernels.kinked, np.zeros(near.rows, bool), near, a, b, near.memory)
 
     def _normal_forms(self, points: Points, angles: np.ndarray, ranks: np.ndarray) -> tuple:
         rows = points.z, points.memory, angles, ranks.astype(np.int32)

@@ -4,10 +4,12 @@ The tangent just past the kink gives the line of the new piece, but not its dire
 turn straight back, in a border-collision fold. So we try forwards first, and then backwards.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
-from .kinds import AbstractKind
-from .points import Flags, Numbers, Points, Vectors, length, peak
+from .kinds import AbstractKind, Crossings
+from .points import Flags, Numbers, PathLinks, Points, Vectors, length, peak
 
 # Where to look for the kink, in last steps. Rounding can leave the last point several steps short.
 _DISTANCES = 2, 16, 128
@@ -17,6 +19,8 @@ _PAST_CORNER = 16
 _TILT = 0.01
 # Tangents that differ by less than this, in every entry, show no corner.
 _LEAST_CORNER = 0.02
+# Over half a short link a smooth Jacobian changes at most three times as much as over the other.
+UNEVEN = 8
 
 
 def turn_corners(kind: AbstractKind, here: Points, step: Numbers) -> tuple[Points, Flags]:
@@ -46,6 +50,26 @@ def turn_corners(kind: AbstractKind, here: Points, step: Numbers) -> tuple[Point
         if turned.all():
             break
     return result, turned
+
+
+def find_kinks(
+    kind: AbstractKind,
+    crossings: Crossings,
+    are_kinked: Callable[[Points, Vectors, Vectors], Flags],
+) -> Flags:
+    """Which links hold a kink. Their points `at` are moved to the corners.
+
+    `are_kinked` says whether a Jacobian jumps between two solutions near some points.
+    """
+    is_kink, rough = np.zeros(crossings.at.rows, bool), ~crossings.smooth
+    if rough.any():
+        a, b = crossings.before.take(rough), crossings.after.take(rough)
+        more = 4 * b.fine[:, None]  # rounding may have put both ends on one side of the kink
+        is_kink[rough] = are_kinked(a, a.z - more * a.tangent, b.z + more * b.tangent)
+        metric = np.square(np.minimum(a.scale, b.scale)) * kind.weights
+        corners = PathLinks.between(a, b, kind.weights).corners(metric)
+        crossings.at.z[is_kink] = corners[is_kink[rough]]
+    return is_kink
 
 
 def _across(kind: AbstractKind, points: Points, direction: Vectors) -> Vectors:

@@ -22,9 +22,8 @@ SHORT = 4
 _CURVATURE_SAFETY = 6
 # A level whose change over a link is this far from that of its neighbours' slopes may be jumping.
 _JUMP = 0.75
-# Rounding moves a level by up to this many grains. Near a branch point it is this many times their
-# square root.
-_LEVEL_NOISE, _SINGULAR_LEVEL_NOISE = 64, 30
+# Near a branch point, rounding moves a level by this many times the square root of the grain.
+_SINGULAR_LEVEL_NOISE = 30
 # Levels further from zero than this are mostly the spikes of multipliers that pass through zero.
 _WATCHED = 2
 # An exponent this near zero belongs to a real multiplier near 1.
@@ -91,7 +90,7 @@ def doubtful_links(
     # is the last.
     columns = np.stack([least - 1, least, np.maximum(most - 1, least)], 1)
     picked = np.arange(len(widths))[:, None], np.clip(columns, 0, levels.shape[1] - 1)
-    every, noise = _Profile.of(levels, widths, linked), _LEVEL_NOISE * chain.grain[1:]
+    every, noise = _Profile.of(levels, widths, linked), kind.level_noise(chain)[1:]
     near = _Profile._make(table[picked] for table in every)
     # A slow mode can lie between zero and a level that is about to cross, so watch others too.
     is_watched = np.minimum(abs(every.before), abs(every.after)) < _WATCHED

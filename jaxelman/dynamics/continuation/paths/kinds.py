@@ -10,6 +10,9 @@ from jaxtyping import Complex, Float, PyTree
 
 from .points import Flags, Numbers, Points, Vectors
 
+# Rounding moves a level by up to this many grains.
+_LEVEL_NOISE = 64
+
 
 class End(enum.IntEnum):
     """Why a leg ends. Those from `stalled` on are failures."""
@@ -18,10 +21,11 @@ class End(enum.IntEnum):
     closed = 1
     merged = 2
     resonance = 3
-    stalled = 4
-    diverged = 5
-    max_steps = 6
-    no_start = 7
+    bogdanov_takens = 4
+    stalled = 5
+    diverged = 6
+    max_steps = 7
+    no_start = 8
 
 
 class Crossings(NamedTuple):
@@ -156,6 +160,10 @@ class AbstractKind(abc.ABC):
     @abc.abstractmethod
     def heights(self, solutions: PyTree) -> Float[np.ndarray, "*batch lines outputs"]:
         """What a bifurcation diagram shows of a batch of solutions, or of an event's."""
+
+    def level_noise(self, chain: Points) -> Numbers:
+        """How far rounding can move a level at each point."""
+        return _LEVEL_NOISE * chain.grain
 
     def nearest_copy(self, goal: Vectors, here: Points) -> Vectors:
         """Of the vectors that stand for the same solution as `goal`, the one nearest to `here`."""

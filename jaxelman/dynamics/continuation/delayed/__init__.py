@@ -1,0 +1,1 @@
+"""Equilibria of delayed networks and their bifurcations, as kinds of solution."""
