@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
+import threadpoolctl
 
 from jaxelman.batching.hardware.threads import core_count
 
@@ -40,6 +41,7 @@ def pin_to_one_core():
     It needs Linux.
     """
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    threadpoolctl.threadpool_limits(1)  # the threads that BLAS has already started are not pinned
 
 
 def in_new_process(function, *arguments):

@@ -87,9 +87,8 @@ def main():
     net = je.from_torch(weights, readout="fc")
     starts = run_states(net, np.random.default_rng(0))
     points = je.fixed_points(net, np.zeros(3), starts).points
-    ours = best_times(
-        {"": lambda: je.fixed_points(net, np.zeros(3), starts).points}, 3, clock=time.process_time
-    )[""]
+    call = {"ours": lambda: je.fixed_points(net, np.zeros(3), starts).points}
+    ours = best_times(call, 3, clock=time.process_time)["ours"]
     print_header(
         "A GRU of 64 units, 1,024 starts",
         "Method",
@@ -109,4 +108,5 @@ def main():
 
 if __name__ == "__main__":
     pin_to_one_core()
+    torch.set_num_threads(1)
     main()

@@ -51,7 +51,7 @@ def fixed_points(
         starts: States with any leading axes, such as `network.states(inputs)` gives, or how many
             to draw. By default 512 are drawn, or fewer for a large network.
         key: A JAX random key, for drawn starts. The default is `jax.random.key(0)`.
-        progress: By default a long call shows a bar on a terminal or in a notebook.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         The distinct `FixedPoints`, with their linearisations. A batch of inputs or networks gives

@@ -61,7 +61,7 @@ def periodic_orbit(
         settled_only: Give up where the run does not settle. In a large network the search for an
             unstable orbit takes far longer than everything else.
         fill: What a failed member holds in place of NaN. Use 0.0 in a loss.
-        progress: By default a long call shows a bar on a terminal or in a notebook.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         An `Orbit`, whose arrays start with the batch axes.

@@ -104,7 +104,7 @@ def simulate(
         capacity: How many steps the history buffer holds. They must span the longest delay. By
             default it grows as needed, to 65,536 steps, or to 4,096 under `jit`.
         fill: What a failed member holds in place of NaN. Pass 0.0 for use in a loss.
-        progress: Whether to show a progress bar. By default a long run shows one on a terminal.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         A `Run`, with `ys` of shape (..., len(ts), n).
