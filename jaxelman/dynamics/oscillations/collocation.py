@@ -61,19 +61,22 @@ class Collocation:
         return program(function, (), shapes)(self.equation, *arguments)
 
     def respond(self, states: Nodes, times: Float[np.ndarray, " nodes"]) -> Response:
-        return self._in_blocks(_respond, self.size, states, times)
+        return self.in_blocks(_respond, self.size, states, times)
 
     def linearise(self, states: Nodes, times: Float[np.ndarray, " nodes"]) -> tuple[Response, Any]:
         """The response, and its `slopes`."""
         entries = self.size**2 if self.coupling is None else self.size
-        return self._in_blocks(_linearise, entries, states, times)
+        return self.in_blocks(_linearise, entries, states, times)
 
-    def _in_blocks(self, function: Callable, entries: int, states: Nodes, times: Any) -> PyTree:
+    def in_blocks(
+        self, function: Callable, entries: int, states: Nodes, times: Any, *others: PyTree
+    ) -> PyTree:
+        """`call` for all nodes, of a function that gives so many `entries` for each."""
         stop_if_cancelled()
         rows, count = min(max(_BLOCK_ENTRIES // entries, _FEWEST_ROWS), _MOST_ROWS), len(times)
         padded = np.minimum(np.arange(count + -count % rows), count - 1).reshape(-1, rows)
         states, times = states.astype(self.dtype), times.astype(self.dtype)
-        blocks = [self.call(function, states[block], times[block]) for block in padded]
+        blocks = [self.call(function, states[block], times[block], *others) for block in padded]
         return jax.tree.map(
             lambda *parts: np.concatenate([*map(np.asarray, parts)], dtype=float)[:count], *blocks
         )

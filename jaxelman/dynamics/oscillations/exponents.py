@@ -66,24 +66,32 @@ def first_vectors(size: int, count: int) -> Float[np.ndarray, "size count"]:
 
 
 def curve_exponents(
-    collocation: Collocation, curve: Curve, units: Entries, count: int
+    collocation: Collocation,
+    curve: Curve,
+    units: Entries,
+    count: int,
+    relative_error: float = _RELATIVE_ERROR,
+    pace: float = 1.0,
 ) -> Float[np.ndarray, " _"]:
-    """The leading exponents per step, without the zero of a self-sustained curve."""
+    """The leading exponents per step, without the zero of a self-sustained curve.
+
+    A run that takes a forced curve and its input at a quicker `pace` gets round a very long one.
+    """
     slides = int(not collocation.is_forced)
     basis = first_vectors(collocation.size, min(count, collocation.size - slides))
-    ahead, steps = curve.velocity().shifted(1), np.arange(_STRETCH)
+    ahead, steps = curve.velocity().shifted(1), pace * np.arange(_STRETCH)
     # Each stretch meets the phases of the first one, on a shifted curve.
     modes = np.exp(1j * curve.frequency * np.outer(steps, curve.orders))
     logs, estimate = [], np.inf
     for done in range(1, _MOST_STRETCHES + 1):
-        first = (done - 1) * _STRETCH
+        first = (done - 1) * _STRETCH * pace
         states, tangents = ((modes @ c.shifted(first).coefficients).real for c in (curve, ahead))
         path = states, (first + steps) % curve.period, (tangents / units)[..., None][..., :slides]
         basis, more = growth_along(collocation, basis, units, *path)
         logs.append(more)
         if done & (done - 1) == 0:  # a power of 2
             last, estimate = estimate, birkhoff_weights(done * _STRETCH) @ np.concatenate(logs)
-            allowed = collocation.rtol + _RELATIVE_ERROR * np.square(estimate)
+            allowed = collocation.rtol + relative_error * np.square(estimate)
             if (abs(estimate - last) <= allowed).all():
                 break
     return np.sort(estimate)[::-1]

@@ -1,6 +1,7 @@
 """The work for one member of a call of `oscillation`: check its values, search, and pack."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -23,6 +24,14 @@ _PERIODIC_WITHIN, _PERIODIC_AT_SHARE, _PERIODIC_SAMPLES = 1e-3, 0.9, 32
 # Only sizes matter to `with_one_blas_thread`, and our matrices are large even for one neuron.
 _LIKE_OUR_MATRICES = Batch.of(matrix=(np.broadcast_to(0.0, (128, 128)), 2))
 
+Answer = TypeVar("Answer")
+
+
+def on_host(work: Callable[[], Answer]) -> Answer:
+    """`work()` with one BLAS thread, and silent about overflows in the steps that it rejects."""
+    with np.errstate(all="ignore"):
+        return with_one_blas_thread(_LIKE_OUR_MATRICES, work)
+
 
 class WaveJob(NamedTuple):
     """What all members share.
@@ -40,8 +49,7 @@ class WaveJob(NamedTuple):
 
     def solve(self, equation: AbstractWaveEquation, hint: PyTree) -> Oscillation:
         """One member's result, from and in NumPy's arrays."""
-        with np.errstate(all="ignore"):
-            found = with_one_blas_thread(_LIKE_OUR_MATRICES, lambda: self._search(equation, hint))
+        found = on_host(lambda: self._search(equation, hint))
         found = (found, None) if isinstance(found, Reason) else found
         return as_oscillation(equation, *found, count=self.count)
 

@@ -5,6 +5,7 @@ Doedel (1981) as one more equation: a step must not slide along the curve.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +61,17 @@ def most_harmonics(size: int) -> int:
 
 @np.errstate(all="ignore")  # a step that overflows is rejected
 def solve_curve(
-    collocation: Collocation, guess: Curve, accuracy: float, limits: Resolution
+    collocation: Collocation,
+    guess: Curve,
+    accuracy: float,
+    limits: Resolution,
+    correct: Callable[[Linearisation, float, Entries], Linearisation | None] | None = None,
 ) -> SolvedCurve | Reason:
-    """The curve near a guess, whose harmonics below `accuracy` times its swing mean nothing."""
-    rtol, swing = collocation.rtol, guess.swing
+    """The curve near a guess, whose harmonics below `accuracy` times its swing mean nothing.
+
+    `correct` takes the place of `_correct`. It may move to the equations of a nearby network.
+    """
+    rtol, swing, correct = collocation.rtol, guess.swing, correct or _correct
     noise = collocation.epsilon * abs(guess.coefficients).sum(0) + np.finfo(float).tiny ** 0.25
     highest = guess.harmonics_needed(max(accuracy, rtol / 16) * swing + noise)
     highest = min(usable_harmonics(highest), limits.most_harmonics)
@@ -71,7 +79,7 @@ def solve_curve(
     least_units = _LEAST_SHARE_OF_GUESS * linear.units
     goal, last_error, last_highest, failures = max(accuracy / 10, rtol), 1.0, 0, 0
     while True:
-        corrected = _correct(linear, goal, least_units)
+        corrected = correct(linear, goal, least_units)
         if corrected is None:
             # A coarse mesh may have no solution near a sharp curve.
             failures += 1
@@ -80,6 +88,7 @@ def solve_curve(
             curve, wanted = linear.curve, 3 * highest
         else:
             curve, (error, outputs) = corrected.curve, corrected.between_nodes()
+            collocation = corrected.collocation
             gain = math.log(last_error / error) if 0 < error < last_error else 0.0
             is_full = highest >= limits.most_harmonics
             is_rough = highest > last_highest > 0 and (
@@ -107,6 +116,11 @@ def phase_system(linear: Linearisation) -> BorderedSystem:
     return BorderedSystem(linear, linear.by_frequency[None], along[None])
 
 
+def step_tolerance(peak: float, goal: float) -> float:
+    """Solve as exactly as the next residual can be, which is about the square of this `peak`."""
+    return min(max(peak, goal / (peak or 1) / 10, 1e-8), 1e-2) / 10
+
+
 def _correct(linear: Linearisation, goal: float, least_units: Entries) -> Linearisation | None:
     """Damped Newton steps at one resolution, until the next would be smaller than `goal`."""
     collocation = linear.collocation
@@ -118,10 +132,8 @@ def _correct(linear: Linearisation, goal: float, least_units: Entries) -> Linear
             return None
         if (abs(linear.residual) <= linear.rounding / 16).all():
             return linear
-        # Solve as exactly as the next residual can be, which is about the square of this one.
-        tolerance = min(max(peak, goal / peak / 10, 1e-8), 1e-2) / 10
         extra = np.zeros(int(not collocation.is_forced))
-        step, extra = phase_system(linear).solve(linear.residual, extra, tolerance)
+        step, extra = phase_system(linear).solve(linear.residual, extra, step_tolerance(peak, goal))
         length = max(abs(step / units).max(), abs(extra.sum()) / curve.frequency)
         if not np.isfinite(length):
             return None

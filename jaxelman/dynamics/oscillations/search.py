@@ -169,12 +169,7 @@ class WaveSearch:
             solved = solve_curve(self.collocation, least, self.collocation.rtol, self.limits)
         if isinstance(solved, Reason) or self.input_period:
             return solved
-        harmonic, entry = phase_anchor(solved.linear)
-        curve = solved.curve
-        shift = -float(np.angle(curve.coefficients[harmonic, entry])) / (harmonic * curve.frequency)
-        outputs = Curve(solved.outputs, curve.frequency).shifted(shift).coefficients
-        linear = Linearisation(self.collocation, curve.shifted(shift), solved.linear.units)
-        return SolvedCurve(linear, solved.error, np.asarray(outputs))
+        return with_phase_fixed(solved)
 
     def _with_least_period(self, linear: Linearisation) -> Curve | None:
         """The same curve gone round once, or None if that is what it is."""
@@ -197,6 +192,16 @@ class WaveSearch:
         logs = log_multipliers(collocation, curve, elements, self.count)[0]
         exponents = np.real(logs) / curve.period + 1j * (np.imag(logs) / curve.period)
         return StableOrNot(solved, exponents) if len(logs) else Reason.not_resolved
+
+
+def with_phase_fixed(solved: SolvedCurve) -> SolvedCurve:
+    """A self-sustained curve, shifted so that its `phase_anchor` has the phase 0."""
+    harmonic, entry = phase_anchor(solved.linear)
+    curve = solved.curve
+    shift = -float(np.angle(curve.coefficients[harmonic, entry])) / (harmonic * curve.frequency)
+    outputs = Curve(solved.outputs, curve.frequency).shifted(shift).coefficients
+    linear = Linearisation(solved.linear.collocation, curve.shifted(shift), solved.linear.units)
+    return SolvedCurve(linear, solved.error, np.asarray(outputs))
 
 
 def phase_anchor(linear: Linearisation) -> tuple[int, int]:
