@@ -110,6 +110,12 @@ class Links(eqx.Module):
     def share_a_delay(self) -> bool:
         return self.delays.shape[:2] == (1, 1)
 
+    @property
+    def ends(self) -> tuple[Int[Array, "senders #rows"], Int[Array, " rows"]]:
+        """The neuron that sends along each link, and the one that receives."""
+        senders, size, _ = self.weights.shape
+        return jnp.arange(senders)[:, None] % size, jnp.arange(size)
+
     def offsets(self, times: Float[Array, " nodes"]) -> Float[Array, "#senders nodes #n #lanes"]:
         """When the signals that arrive at `times` were sent."""
         return times[:, None, None] - self.delays[:, None]

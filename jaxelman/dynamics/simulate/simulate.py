@@ -122,7 +122,7 @@ def simulate(
         raise ValueError(f"fill has shape {np.shape(fill)}, but one number was expected")
     dtype = float_dtype(network, history, initial_state, inputs)
     settings = as_settings(ts, switch_times, rtol, atol, step, max_step, max_steps, dtype)
-    start = _end_of(history, settings.ts) if isinstance(history, Run) else history
+    start = end_of(history, settings.ts) if isinstance(history, Run) else history
     batch = as_batch(network, start, initial_state, inputs, settings)
     resumable = isinstance(start, Past) if resumable is None else bool(resumable)
     mode = RunMode(
@@ -146,7 +146,7 @@ def _solve(mode: RunMode, progress: bool | None, batch: Batch) -> RunOutcome:
     return solve_differentiably(mode, batch)
 
 
-def _end_of(run: Run, ts: Float[Array, " times"]) -> Past:
+def end_of(run: Run, ts: Float[Array, " times"]) -> Past:
     """What continues `run` to the times `ts`."""
     if run.past is None:
         raise ValueError("history is a run that cannot be continued; make it with resumable=True")

@@ -43,6 +43,10 @@ class SparseLinks(Links):
     def receivers(self) -> Int[Array, " rows"]:
         return all_rows(self.extra_rows, self.size)
 
+    @property
+    def ends(self) -> tuple[Int[Array, "senders #rows"], Int[Array, " rows"]]:
+        return self.senders, self.receivers
+
     def total(self, values: Float[Array, "n #lanes"]) -> Float[Array, "n #lanes"]:
         return self._product(values[:, None])[:, 0]
 

@@ -55,8 +55,13 @@ class Span(NamedTuple):
     def weight(self, counted: Array, dtype: jnp.dtype) -> Float[Array, ""]:
         """Of the period that follows `counted` counted ones. It is 0 outside the mean."""
         from_end = jnp.minimum(counted, self.periods - 1 - counted).astype(dtype) + 0.5
-        rise = jnp.clip(from_end / (_FADE * self.periods), 0, 1)
-        return rise * rise * rise * (10 - 15 * rise + 6 * rise * rise)  # smooth at both ends
+        return faded(from_end, self.periods)
+
+
+def faded(time: Array, length: Array | int) -> Float[Array, ""]:
+    """The weight of a time in a mean over this length. It is smooth, and 0 outside."""
+    rise = jnp.clip(jnp.minimum(time, length - time) / (_FADE * length), 0, 1)
+    return rise * rise * rise * (10 - 15 * rise + 6 * rise * rise)
 
 
 class Frame(NamedTuple):

@@ -16,16 +16,20 @@ from ...batching.hardware.shards import on_own_devices
 from ...batching.jobs import FINISHED, AbstractJob, Cost, Work, run
 from ...batching.plan import TilePlan, cost_of_steps, plan_tiles
 from ...batching.tiles import lanes_of, tile_of, update_in_tiles
-from ...core.checks import as_count, float_dtype
+from ...core.checks import Numbers, as_count, float_dtype
 from ...core.contexts import is_transformed, standard_modes
 from ...core.results import Reason, Result, fill_failures, warn_of_failures
 from ...models.base import AbstractNetwork
+from ...models.delayed import AbstractDelayedNetwork
 from ...models.traced import trace_network
 from ..arguments import NetworkLike, as_network, as_start, require_dense_jacobian, state_size
 from ..orbits.implicit import shielded
+from ..simulate.arguments import FunctionOfTime
 from ..system import PeriodicSystem, State
 from .averaging import CHAOTIC_GROWTH, Averager, Frame, Span, Sums
+from .delayed.exponents import History, delayed_spectrum
 
+_PERIODS, _DELAYED_COUNT = 1000, 4  # the defaults
 _MAX_PERIODS = 2**30  # they are counted in 32 bits
 # A step with its tangents and their QR costs about this many plain steps for each tangent.
 _TANGENT_COST = 3
@@ -34,34 +38,49 @@ _MAX_TILED_DERIVATIVE = 8  # states; a tile's products of more are slow to trans
 
 @standard_modes
 def lyapunov(
-    network: NetworkLike,
-    inputs: ArrayLike | list,
-    periods: int = 1000,
+    network: NetworkLike | AbstractDelayedNetwork,
+    history: History | None = None,
+    periods: int | None = None,
     *,
+    inputs: Numbers | FunctionOfTime | None = None,
+    duration: ArrayLike | None = None,
     count: int | None = None,
-    transient: int | None = None,
+    transient: ArrayLike | None = None,
     start: PyTree | None = None,
+    capacity: int | None = None,
     fill: ArrayLike | None = None,
     progress: bool | None = None,
 ) -> Float[Array, "*batch count"]:
-    """The Lyapunov exponents of the run under a periodic input, per step and largest first.
+    """The Lyapunov exponents of a run, largest first. A positive one on an attractor means chaos.
 
-    A positive one means chaos. Derivatives are those of the finite average. In chaos they hold the
-    run's states fixed, and so measure how the Jacobians along this one run change.
+    Call `lyapunov(network, inputs, periods)` for a discrete network under a periodic input. Its
+    exponents are per step. Their derivatives are those of the finite average. In chaos they hold
+    the run's states fixed, and so measure how the Jacobians along this one run change.
+
+    Call `lyapunov(network, history, duration=...)` for a delayed network. Its exponents are per
+    unit of time, and differentiating them raises an error.
 
     Args:
         network: Any network. Its batch axes broadcast with those of the other arguments.
-        inputs: One period of the input, (..., N, r).
-        periods: How many periods to average over.
-        count: How many exponents, if not all. The leading one alone is far cheaper.
-        transient: How many periods to discard first. The default is a quarter of `periods`.
-        start: The state to run from, if not rest.
+        history: A delayed network's, as for `simulate`. A discrete network's inputs go here.
+        periods: Discrete only: how many periods to average over, 1,000 by default.
+        inputs: For a discrete network one period of the input, (..., N, r). For a delayed one a
+            constant (..., n) or a JAX function of one time, if it has any.
+        duration: Delayed only: the time to average over. The default is 4,096 times the longest
+            delay or the slowest neuron's response, or less if that takes millions of steps.
+        count: How many exponents: by default all of a discrete network, and 4 of a delayed one.
+            The leading one alone is far cheaper.
+        transient: How many periods, or how much time, to discard first. The default is a quarter of
+            what is averaged, and at least 32 of the longest delay.
+        start: Discrete only: the state to run from, if not rest.
+        capacity: Delayed only: how many steps the history buffer holds. They must span the longest
+            delay.
         fill: What a failed member holds in place of NaN.
-        progress: By default a long call shows a bar on a terminal or in a notebook.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         The exponents. A direction that the network wipes out has minus infinity, and a member
-        whose run diverges holds NaN.
+        whose run fails holds NaN.
 
     Example:
         ```python
@@ -69,6 +88,45 @@ def lyapunov(
         assert np.allclose(je.lyapunov(neuron, [[1.0]]), np.log(0.5))
         ```
     """
+    if isinstance(network, AbstractDelayedNetwork):
+        _refuse(
+            "a delayed network, which takes a history and a duration", periods=periods, start=start
+        )
+        if history is None:
+            raise TypeError("history is missing, but a delayed network needs one")
+        count = _DELAYED_COUNT if count is None else count
+        found = delayed_spectrum(
+            network, history, inputs, duration, transient, count, capacity, progress
+        )
+        exponents, code = found.exponents, found.code
+    else:
+        _refuse("a discrete network, which takes periods", duration=duration, capacity=capacity)
+        if (history is None) == (inputs is None):
+            raise TypeError("a discrete network needs its inputs once, and takes no history")
+        drive = history if inputs is None else inputs
+        periods = _PERIODS if periods is None else periods
+        exponents = _discrete_spectrum(network, drive, periods, count, transient, start, progress)
+        has_failed = jnp.isnan(jax.lax.stop_gradient(exponents)[..., 0])
+        code = jnp.where(has_failed, Reason.diverged, Reason.success)
+    warn_of_failures("lyapunov", Result(code))
+    return exponents if fill is None else fill_failures(exponents, code == Reason.success, fill)
+
+
+def _refuse(kind: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise TypeError(f"{name} is not for {kind}")
+
+
+def _discrete_spectrum(
+    network: NetworkLike,
+    inputs: PyTree,
+    periods: int,
+    count: int | None,
+    transient: ArrayLike | None,
+    start: PyTree | None,
+    progress: bool | None,
+) -> Float[Array, "*batch count"]:
     network = as_network(network)
     dtype = float_dtype(network, inputs, start)
     inputs, size = network.as_inputs(inputs, dtype), state_size(network)
@@ -89,12 +147,8 @@ def lyapunov(
     period = inputs.shape[-2]
     job = _LyapunovJob(size, period, count, Span.of(period, transient, periods))
     if is_transformed():
-        exponents = on_own_devices(_exponents, job, batch)
-    else:
-        exponents = run(job, batch, progress)
-    success = ~jnp.isnan(jax.lax.stop_gradient(exponents)[..., 0])
-    warn_of_failures("lyapunov", Result(jnp.where(success, Reason.success, Reason.diverged)))
-    return exponents if fill is None else fill_failures(exponents, success, fill)
+        return on_own_devices(_exponents, job, batch)
+    return run(job, batch, progress)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Lyapunov exponents of delayed networks."""
