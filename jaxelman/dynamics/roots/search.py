@@ -96,27 +96,32 @@ class RootSearch:
 
     def cover_axis(self, guesses: Numbers | None, stable: int, floor: float) -> None:
         """Find all unstable roots, and `stable` more or all right of `floor`. Else raise."""
-        if guesses is None:
-            guesses = chebyshev_guesses(self.function, 2 * stable)
-        self._located.refine(guesses)
 
-        def next_line() -> tuple[float, int]:
+        def next_line() -> float:
             wanted = self._known_right_of(0.0) + stable
-            return self._line_after_known(wanted, floor, 0.0) or floor, wanted
+            return self._line_after_known(wanted, floor, 0.0) or floor
 
+        def add_fresh_guesses() -> None:
+            if self._guesses is None:
+                self._guesses = chebyshev_guesses(self.function, 2 * stable)
+                upper = (self._guesses.real > 0).sum() + stable
+                self._located.refine(self._guesses[:upper])
+
+        if guesses is None:
+            add_fresh_guesses()
+        else:
+            self._located.refine(guesses)
         for _ in range(_MOST_LINES_AT_AXIS):
-            planned, wanted = next_line()
-            line, count = self._count_near(planned, -np.inf, wanted)
-            if count is None:
-                floor = planned / _RETREAT
-                continue
-            # The count may have shown so many new roots that a line further right will do.
-            is_worth_moving = count > self._known_right_of(line) and next_line()[0] > planned
-            if not is_worth_moving and self._locate_all(line, count):
+            planned = next_line()
+            line, count = self._count_near(planned, -np.inf, self._known_right_of(0.0) // 2)
+            if count is not None and count > self._known_right_of(line):
+                add_fresh_guesses()
+                if count > self._known_right_of(line) and next_line() > planned:
+                    continue  # so many roots are known by now that a line further right will do
+            if count is not None and self._locate_all(line, count):
                 self.complete_above = line
                 return
-            if not is_worth_moving:
-                floor = planned / _RETREAT
+            floor = planned / _RETREAT
         raise ContourFailure
 
     def _known_right_of(self, line: float) -> int:
@@ -178,7 +183,8 @@ class RootSearch:
 
     def _locate_all(self, line: float, count: int) -> bool:
         """Seek the `count` roots right of `line`, and say whether just so many are now known."""
-        self._try_random_starts(line, count)
+        if self._known_right_of(line) < count:
+            self._try_random_starts(line, count)
         if self._known_right_of(line) < count:
             self._bisect_cells(line)
         return self._known_right_of(line) == count

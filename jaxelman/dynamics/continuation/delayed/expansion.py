@@ -62,7 +62,7 @@ class Expansion(NamedTuple):
         """F."""
         return self.at.weights.sum(0) @ self.at.f[0] + self.at.bias - self.at.decay * self.x
 
-    def velocity_slopes(self) -> Float[Array | np.ndarray, "n n+q"]:
+    def velocity_slopes(self) -> Float[Array | np.ndarray, "n _"]:
         """The derivatives of F by x and by the parameters."""
         at, by, total = self.at, self.by, self.at.weights.sum(0)
         moved = by.weights.sum(1) @ at.f[0] + by.f[:, 0] @ total.T + by.bias - by.decay * self.x
