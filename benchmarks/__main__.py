@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 BENCHMARKS = (
-    "orbits training sweeps continuation delays delays_interfaces unroll roots design memory "
+    "orbits training sweeps continuation equilibrium_branches delays delays_interfaces unroll roots design memory "
     "proofs fit trained reservoirs calls"
 ).split()
 

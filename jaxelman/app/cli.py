@@ -198,7 +198,7 @@ def continue_(
     plot: PlotOption = None,
     inputs: InputsOption = None,
 ) -> None:
-    """Follow a discrete network's orbit along a parameter, and print its bifurcations."""
+    """Follow an orbit or a delayed network's equilibrium, and print its bifurcations."""
     with _running():
         from ..dynamics.continuation.arguments import NoBranchError
         from ..dynamics.continuation.diagram import bifurcation_diagram
@@ -208,14 +208,13 @@ def continue_(
 
         figure = _new_figure(plot)
         read = _read(model, inputs)
-        if read.inputs is None:
-            raise ValueError(f"{model}: continue is for discrete networks, and this one is delayed")
         ranges, at = parse_range(vary, read)
         at |= {} if first is None else dict.fromkeys(ranges, first)
         try:
             found = bifurcation_diagram(builder(read), ranges, at, depth=depth)
         except NoBranchError:
-            _stop(f"{model}: no isolated orbit was found to start from; try --first", NO_RESULT)
+            noun = "equilibrium" if read.inputs is None else "orbit"
+            _stop(f"{model}: no isolated {noun} was found to start from; try --first", NO_RESULT)
         if json:
             print(to_json(report.record(found)))
         else:

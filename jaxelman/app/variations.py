@@ -30,6 +30,11 @@ def parse_range(
     ranges = {name: ends for name, ends in given.items() if len(ends) == 2}
     if len(ranges) != 1:
         raise ValueError(f"--vary gives {len(ranges)} ranges, but one NAME=LOW:HIGH was expected")
+    if model.inputs is None and (names := ranges.keys() & {"amplitude", "offset"}):
+        raise ValueError(
+            f"--vary {names.pop()} changes a delayed network's history, which moves no "
+            f"equilibrium; give a range to one of {', '.join(model.network.scalable_parameters())}"
+        )
     return ranges, {name: values[0] for name, values in given.items() if name not in ranges}
 
 

@@ -26,6 +26,19 @@ def test_the_folds_are_printed_and_drawn(command, model, tmp_path):
     assert abs(branch["bifurcations"][1]["parameters"]["offset"] + neuron_fold(1.5)) < 1e-9
 
 
+def test_a_delayed_model_has_hopf_points(command, tmp_path):
+    (model := tmp_path / "delayed.toml").write_text('model = "delayed"\nW = [[-2]]\ndelays = 1\n')
+    outcome = command("continue", model, "--vary", "delays=0:2", "--plot", tmp_path / "b.png")
+    delay = 2 * np.pi / 27**0.5
+    row = ["hopf", f"{delay:.9f}", "0", "to", "2", "supercritical", f"{3**0.5:.6f}"]
+    assert outcome.status == 0 and row in [line.split() for line in outcome.out.splitlines()]
+    outcome = command("continue", model, "--vary", "delays=0:2", "--json")
+    ((hopf,),) = (branch["bifurcations"] for branch in json.loads(outcome.out)["branches"])
+    assert abs(hopf["frequency"] - 3**0.5) < 1e-12 and hopf["first_lyapunov_coefficient"] < 0
+    outcome = command("continue", model, "--vary", "offset=0:2")
+    assert outcome.status == 2 and "gain, delays, decay" in outcome.err
+
+
 @pytest.mark.parametrize(
     "options, message",
     [

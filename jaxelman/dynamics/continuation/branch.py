@@ -34,16 +34,17 @@ class Branch:
 
     Attributes:
         parameters: The K values of every parameter that was given.
-        solutions: The K orbits, as a batch. `settled` marks the stable ones.
-        unstable: How many multipliers of each lie outside the unit circle. On a curve of
-            bifurcations, the critical ones do not count.
+        solutions: The K solutions as one batch: an `Orbit`, an `Equilibrium` or an `Oscillation`.
+        unstable: How many multipliers of each lie outside the unit circle, or how many roots to the
+            right of the imaginary axis. On a curve of bifurcations, the critical ones do not count.
         bifurcations: The events between the points, in order.
-        kind: "orbit", or the kind of bifurcation that the curve consists of.
+        kind: "orbit", "equilibrium", "oscillation", or the bifurcation that a curve consists of.
         varied: The names of the varied parameters.
-        input_period: The steps of the input's period. The orbits' is a multiple of it.
+        input_period: For orbits, the steps of the input's period. Their own is a multiple of it.
         ends: Why it ends at its first and at its last point: "range", "closed", "merged" into
-            the branch that it is born from, or at a "resonance" of a Neimark-Sacker curve.
-            Failures are "stalled", "diverged", "max_steps" and "no_start".
+            the branch that it is born from, at a "resonance" of a Neimark-Sacker curve, or at a
+            Hopf curve's "bogdanov_takens" point. Failures are "stalled", "diverged", "max_steps"
+            and "no_start".
         closed: Whether it is a loop. Its last point is then its first.
         success: Whether neither end is a failure. If one is, the points so far are kept.
         result: The failure, if any.

@@ -46,26 +46,29 @@ def continuation(
     max_steps: int = MAX_STEPS,
     progress: bool | None = None,
 ) -> Branch | Branches:
-    """Follow a branch of orbits in one parameter, or a curve of bifurcations in two.
+    """Follow a branch of solutions in one parameter, or a curve of bifurcations in two.
 
     The branch is followed both ways, round folds and whatever its stability, until it leaves the
-    range or closes. By default it starts on the orbit that the run from rest reaches. If that run
-    does not settle, it starts on the orbit that `periodic_orbit` finds.
+    range or closes. By default it starts on the solution that the run from rest reaches. If that
+    run does not settle, it starts on an orbit or an equilibrium that Newton's method finds.
 
     Args:
-        build: As for `sweep_grid`. It is called with a traced number for each parameter, and
-            returns one network and one period of its input.
+        build: It is called with a traced number for each parameter. For orbits it returns one
+            discrete network and one period of its input, as for `sweep_grid`. For equilibria and
+            self-sustained oscillations it returns a delayed network, and for forced oscillations
+            `(network, inputs_of_t, period)`.
         ranges: `(low, high)` for the varied parameter. Two ranges need a bifurcation as `start`.
         at: The other parameters, and the varied one's first value if that is not its low end.
             Arrays give a batch of branches.
-        start: A state to run from in place of rest, or a `Bifurcation`, whose parameters are
-            taken over. With one range, that gives the branch born at a period doubling or a branch
-            point. With two, it gives the point's own curve.
-        guess: A state near `states[0]` of the orbit that you want, stable or not. An `Orbit` may
-            also span several periods of the input.
+        start: A state or history to run from in place of rest, or a `Bifurcation`, whose
+            parameters are taken over. With one range, that gives the branch born at a period
+            doubling, a branch point or a Hopf point. With two, it gives the point's own curve.
+        guess: A state near the equilibrium, or near `states[0]` of the orbit, that you want, stable
+            or not. Or a solution: an `Equilibrium`, an `Oscillation`, or an `Orbit`, which may span
+            several periods of the input.
         max_step: The most that a parameter changes in a step, as a share of its range.
         max_steps: The most steps in each direction.
-        progress: By default a long call shows a bar on a terminal or in a notebook.
+        progress: Whether to show a progress bar. By default a long call does, on a terminal.
 
     Returns:
         A `Branch`, or `Branches` for a batch.

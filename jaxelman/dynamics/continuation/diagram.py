@@ -1,7 +1,7 @@
 """`bifurcation_diagram`: follow a branch, and then those that are born from it, each once.
 
-A symmetry of the network repeats branches, and we need not know it: orbits that it maps onto each
-other have the same period, parameter and multipliers.
+A symmetry of the network repeats branches, and we need not know it: solutions that it maps onto
+each other have the same period, parameter and multipliers.
 """
 
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ def bifurcation_diagram(
     max_steps: int = MAX_STEPS,
     progress: bool | None = None,
 ) -> list[Branch]:
-    """Follow a branch of orbits, and switch at its period doublings and branch points.
+    """Follow a branch, and switch at its period doublings, branch points and Hopf points.
 
     Args:
         build: As for `continuation`.
@@ -75,7 +75,7 @@ def bifurcation_diagram(
     with progress_bar("bifurcation diagram", None, progress) as advance:
         first = continuation(build, ranges, at, start=start, guess=guess, **options)
         if not isinstance(first, Branch):
-            raise ValueError("start or guess is a batch, but a diagram starts from one orbit")
+            raise ValueError("start or guess is a batch, but a diagram starts from one solution")
         branches, newest = [first], [first]
         # Both branches through each of these points are listed, or have been tried.
         used = [start] if isinstance(start, Bifurcation) else []

@@ -29,8 +29,9 @@ def locate_bifurcation(
 
     Args:
         build: As for `continuation`, with the same parameters and shapes.
-        point: A fold, period doubling, Neimark-Sacker point or branch point, from a branch or from
-            this call. A branch point is found only while a symmetry or a trivial branch keeps it.
+        point: A fold, period doubling, Neimark-Sacker point, Hopf point or branch point, from a
+            branch or from this call. A branch point is found only while a symmetry or a trivial
+            branch keeps it.
         at: New values for parameters that are not varied, or a better guess for the one that is.
         fill: What the numbers of a point that is not found hold. Use 0.0 in a loss.
 

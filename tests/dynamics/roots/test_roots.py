@@ -6,6 +6,8 @@ from scipy.special import lambertw
 
 import jaxelman as je
 from jaxelman.dynamics.roots import count as roots_count
+from jaxelman.dynamics.roots.count import Characteristic
+from jaxelman.dynamics.roots.near_axis import roots_near_axis
 from tests.mam_reference import POINTS, RIGHTMOST_ROOTS, UNSTABLE_ROOTS, paper_mam
 
 
@@ -163,3 +165,16 @@ def test_bad_arguments():
         je.characteristic_roots(je.Elman.from_weights([[1]], [[1]]), [0])
     with pytest.raises(TypeError, match="traced"):
         jax.jit(lambda x: je.characteristic_roots(paper_mam(), x).roots)(POINTS[0])
+
+
+@pytest.mark.parametrize("gain, delay", [(-0.1, 1.0), (-2.0, 30.0), (3.0, 5.0), (-2.0, 1e-9)])
+def test_the_closed_form_and_the_search_give_the_same_roots_near_the_axis(gain, delay):
+    """A link cut in two, with delays a hair apart, has no closed form."""
+    one, two = (
+        Characteristic(np.full((k, 1, 1), gain / k), delays.reshape(k, 1, 1), np.ones(1), 1e-16)
+        for k, delays in enumerate([np.array([delay]), delay * np.array([1, 1 + 1e-14])], 1)
+    )
+    with np.errstate(all="ignore"):
+        closed, found = (roots_near_axis(f, None, 4, -6 / (1 + delay) - 3) for f in (one, two))
+    np.testing.assert_allclose(closed, found, atol=1e-9)
+    assert (closed.real < 0).sum() >= 4

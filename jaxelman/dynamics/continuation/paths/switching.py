@@ -52,7 +52,7 @@ def depart(
     last = firsts.take([-1]) if firsts.leg[-1] == 0 else firsts.take([-1]).reversed()
     birth, last = Points.aligned([birth, last])
     # The birth takes its count of unstable directions from the point before it.
-    levels = np.copysign(abs(birth.rates) + kind.rounding, last.rates)
+    levels = (abs(birth.rates) + kind.rounding) * np.sign(last.rates)
     birth = last._replace(
         leg=birth.leg, z=birth.z, exponents=levels + 1j * np.imag(birth.exponents)
     )
