@@ -14,7 +14,12 @@ from .timing import best_times, pin_to_one_core, print_header, print_row, run_ta
 
 CASES = Path(__file__).parents[1] / "tests/dynamics/continuation/hopf_points.json"
 # The CPU seconds that DDE-BIFTOOL took for each branch with its roots, on another machine.
-RECORDED = {"one_neuron": 1.19, "mam_stable_cycle": 1.01, "mackey_glass_cycles": 1.15, "large": 2.28}
+RECORDED = {
+    "one_neuron": 1.19,
+    "mam_stable_cycle": 1.01,
+    "mackey_glass_cycles": 1.15,
+    "large": 2.28,
+}
 
 
 def timed(build, ranges, guess, repeats):

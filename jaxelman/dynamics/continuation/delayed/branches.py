@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import scipy.linalg
-from jaxtyping import Complex, Float
+from jaxtyping import Float, Inexact
 
 from ....core.fields import replace
 from ..families import Fixed, Ranges
@@ -39,16 +39,21 @@ class EquilibriumBranches(AbstractEquilibria):
 
     def solve(self, member: int, guesses: Iterable[np.ndarray], p: np.ndarray) -> Points:
         """The equilibrium near the first guess that has one, or no point."""
-        points, solved, normal = None, None, np.eye(len(self.weights))[-1:]
+        normal, none = np.eye(len(self.weights))[-1:], []
         for x in guesses:
             z = np.concatenate([x, x, p])
             near = self.unsolved(member, z, Gauge.first(self.corrector.family, member, x, p))
-            points, solved = self.correct(near, z[None], normal, np.zeros(1), True)
-            points.z[:, -1] = p
+            point, solved = self.correct(near, z[None], normal, np.zeros(1), True)
+            point.z[:, -1] = p
             if solved[0]:
-                break
-        assert points is not None and solved is not None
-        return points.take(solved)
+                return point
+            if np.isfinite(point.tangent).all():
+                raise ValueError(
+                    f"at {self.names[0]} = {p[0]:g} the characteristic roots near the imaginary "
+                    "axis are too many to count; use shorter delays, or fewer neurons"
+                )
+            none = [point.take(solved)]
+        return Points.join(none)
 
     def scale(
         self, here: Expansion, plain: np.ndarray, exponents: Exponents, gauge: Gauge
@@ -135,7 +140,7 @@ class EquilibriumBranches(AbstractEquilibria):
         )
 
 
-def _modes(basis: CriticalBasis, copies: int) -> Complex[np.ndarray, "_ n"]:
+def _modes(basis: CriticalBasis, copies: int) -> Inexact[np.ndarray, "_ n"]:
     """Null vectors of length 1, for a root with this multiplicity.
 
     Branches leave a multiple root only along modes that keep some of the network's symmetry. The

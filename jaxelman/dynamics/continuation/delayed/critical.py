@@ -80,7 +80,7 @@ def equations(
     basis: CriticalBasis,
     velocity: Float[Array | np.ndarray, "n *columns"],
     displacement: Float[Array | np.ndarray, "n *columns"],
-    least: Inexact[Array | np.ndarray, "*columns"],
+    least: Inexact[Array | np.ndarray, "*columns"] | complex,
 ) -> Float[Array | np.ndarray, "rows *columns"]:
     """The system's rows, from F, the state's displacement and `w Δ v`, or from their slopes."""
     xp = velocity.__array_namespace__()

@@ -90,10 +90,10 @@ class AbstractEquilibria(AbstractKind):
             with contextlib.suppress(ContourFailure):
                 exponents = self._exponents(here, z, gauge, near.exponents[0])
         scale = self.scale(here, 1 / units, exponents, gauge)
-        tangent = tangent / length(tangent * scale, self.weights)
+        tangent = tangent / length(tangent[None] * scale, self.weights)
         rounded = abs(z)
         rounded[n : 2 * n] += abs(here.at.f[1] * here.x)
-        grain = self.rounding * np.hypot(1, length(rounded * scale, self.weights))
+        grain = self.rounding * np.hypot(1, length(rounded[None] * scale, self.weights)[0])
         signs = self.signs(here, tangent * np.square(scale), gauge)
         row = z, tangent, scale, grain, gauge.memory, exponents, signs
         return Points(near.leg, near.place, *(column[None] for column in row))

@@ -32,9 +32,9 @@ def depart_across(
     `along_mode` is the least step along the critical mode.
     """
     scale, way = birth.scale[0], along_mode
-    unit = tangent / length(tangent * scale, kind.weights)
+    unit = tangent / length(tangent * birth.scale, kind.weights)
     across = unit * np.square(scale) * kind.weights
-    if abs(across @ way) > _ALONG_MODE * length(way * scale, kind.weights):
+    if abs(across @ way) > _ALONG_MODE * length(way * birth.scale, kind.weights):
         way = np.append(0 * way[:-1], kind.rounding**0.5 / scale[-1])
     return depart(kind, birth, way - (across @ way) * unit, both_ways=True)
 
