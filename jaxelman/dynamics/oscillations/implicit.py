@@ -37,7 +37,7 @@ from .member import WaveJob
 from .search import phase_anchor
 from .wave import Oscillation, as_oscillation, filled, padded
 
-# The real and the imaginary parts of a curve's coefficients, then its frequency unless it is forced.
+# The real and imaginary parts of a curve's coefficients, then its frequency unless it is forced.
 Unknowns = Float[Any, " unknowns"]
 
 # A derivative can be sharper than its curve, as when a harmonic is added to a pure tone. So it is
