@@ -12,6 +12,7 @@ from .fixed_points import fixed_points
 from .graphs import graph
 from .memories import recall
 from .orbits import multipliers, orbit, orbits
+from .oscillations import oscillation
 from .sweeps import orbit_diagram, regimes
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "orbit",
     "orbit_diagram",
     "orbits",
+    "oscillation",
     "phase",
     "recall",
     "regimes",

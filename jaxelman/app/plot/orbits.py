@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from ...core.checks import as_count, require_single, require_type
 from ...dynamics.attractors.found import Orbits
 from ...dynamics.orbits.orbit import Orbit
+from ...dynamics.oscillations.wave import Oscillation
 from ...dynamics.stability.floquet import Spectrum
 from .style import (
     BLUE,
@@ -143,11 +144,12 @@ def draw_channels(
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
 
 
-def multipliers(spectrum: Spectrum, ax: Axes | None = None) -> Axes:
+def multipliers(spectrum: Spectrum | Oscillation, ax: Axes | None = None) -> Axes:
     """Draw Floquet multipliers in the complex plane, with the unit circle.
 
     Args:
-        spectrum: What `floquet` returns. A batch is drawn as one cloud.
+        spectrum: What `floquet` returns, or a delayed network's `Oscillation`. A batch is drawn as
+            one cloud.
         ax: Where to draw.
 
     Returns:
@@ -161,6 +163,8 @@ def multipliers(spectrum: Spectrum, ax: Axes | None = None) -> Axes:
         assert ax.collections[0].get_label() == "inside"
         ```
     """
+    if spectrum.multipliers is None:
+        raise ValueError("a discrete network's oscillation has no multipliers, only an exponent")
     z = np.ravel(np.asarray(spectrum.multipliers, complex))
     z = z[~np.isnan(abs(z))]
     modulus = abs(z)

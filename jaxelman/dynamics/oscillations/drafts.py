@@ -25,14 +25,15 @@ _CHANNELS = 4
 _MOST_MULTIPLE, _HIGHEST_STRONGEST = 16, 8
 _LEAST_SAMPLES_A_PERIOD = 6
 _SHIFT_SAMPLES = 48
+_FAINT = 1e-4  # of the swing: a draft keeps no harmonic below this
 
 
 def drafts(
     recording: Recording, is_discrete: bool, input_period: float, worst: float
-) -> Iterator[tuple[Curve, float]]:
+) -> Iterator[Curve]:
     """Curves from which the record strays by at most `worst` times its swing, shortest first.
 
-    Each comes with its misfit. A longer one must fit twice as well as all before it.
+    A longer one must fit twice as well as all before it.
     """
     times, signal = recording.times, _signal(recording)
     if input_period:
@@ -45,7 +46,7 @@ def drafts(
     for frequency, misfit in trials:
         if misfit < worst:
             worst = misfit / 2
-            yield _joined(recording, frequency, is_discrete or bool(input_period)), misfit
+            yield _joined(recording, frequency, is_discrete or bool(input_period))
 
 
 def _signal(recording: Recording) -> Signal:
@@ -61,14 +62,21 @@ def _joined(recording: Recording, frequency: float, is_folded: bool) -> Curve:
     times, period = recording.times, 2 * np.pi / frequency
     span = max(np.ptp(times) / 2, period) if is_folded else period
     times, states, _ = recording.part(times > times[-1] - span)
-    return Curve.through(times / period, states, frequency)
+    curve = Curve.through(times / period, states, frequency)
+    # Scatter about the curve fills all harmonics alike, so the upper half shows how much there is.
+    scatter = np.linalg.norm(curve.coefficients[curve.highest // 2 + 1 :], axis=0)
+    return curve.resolved_to(curve.harmonics_needed(3 * scatter + _FAINT * recording.units) + 1)
 
 
 def _folded(times: np.ndarray, signal: Signal, frequencies: Iterable[float]) -> Iterator[Trial]:
     for frequency in frequencies:
-        in_order = signal[np.argsort(times * frequency / (2 * np.pi) % 1)]
-        bends = np.diff(in_order, 2, axis=0)  # noise of size 1 gives 6 in the mean square
-        yield frequency, math.sqrt(np.square(bends).sum(1).mean() / 6)
+        turns = times * frequency / (2 * np.pi) % 1
+        order = np.argsort(turns)
+        turns, in_order = turns[order], signal[order]
+        # Each state against the line through its neighbours. A whole period repeats its phases.
+        shares = np.diff(turns)[:-1] / np.maximum(turns[2:] - turns[:-2], 1e-9)
+        between = in_order[:-2] + shares[:, None] * (in_order[2:] - in_order[:-2])
+        yield frequency, math.sqrt(np.square(in_order[1:-1] - between).sum(1).mean() / 1.5)
 
 
 def strongest_frequency(signal: Signal) -> float:

@@ -14,8 +14,9 @@ from .collocation import Collocation
 from .curve import Curve
 from .equations import AbstractWaveEquation
 from .newton import Resolution
+from .reaching import Pursuit, near_state
 from .runs import GOLDEN
-from .search import DRAFT_ACCURACY, StableOrNot, WaveSearch
+from .search import DRAFT_ACCURACY, CurveSearch, Solution
 from .wave import Oscillation, as_oscillation
 
 # An input may differ from itself a period later by this share of its range, at most times. The
@@ -53,15 +54,15 @@ class WaveJob(NamedTuple):
         found = (found, None) if isinstance(found, Reason) else found
         return as_oscillation(equation, *found, count=self.count)
 
-    def _search(self, equation: AbstractWaveEquation, hint: PyTree) -> StableOrNot | Reason:
+    def _search(self, equation: AbstractWaveEquation, hint: PyTree) -> Solution | Reason:
         collocation = Collocation(equation, self.rtol)
         if not _is_valid(collocation):
             return Reason.invalid
-        search = WaveSearch(collocation, self.limits, self.count)
+        search = CurveSearch(collocation, self.limits, self.count)
         if self.hint == "start":
-            return search.reached_from(hint)
+            return Pursuit(search, hint).follow()
         if self.hint == "state":
-            return search.near_state(hint)
+            return near_state(search, hint)
         rows, period = hint[0].value, float(hint[1])
         if not (period > 0 and np.isfinite(rows).all()):
             return Reason.no_oscillation  # the guess is a member that failed
@@ -71,8 +72,8 @@ class WaveJob(NamedTuple):
             is_multiple = abs(period / search.input_period - multiple) < 0.1
             period = search.input_period * (multiple if is_multiple else 1)
         if self.hint == "wave":
-            return search.near_curve(Curve(rows.astype(complex), 2 * np.pi / period), self.rtol)
-        return search.near_curve(Curve.interpolating(rows, 2 * np.pi / period), DRAFT_ACCURACY)
+            return search.near(Curve(rows.astype(complex), 2 * np.pi / period), self.rtol)
+        return search.near(Curve.interpolating(rows, 2 * np.pi / period), DRAFT_ACCURACY)
 
 
 def _is_valid(collocation: Collocation) -> bool:

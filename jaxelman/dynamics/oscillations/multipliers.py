@@ -25,16 +25,21 @@ from jaxtyping import Complex, Float
 from numpy.polynomial import chebyshev, legendre
 
 from ...batching.hardware.threads import stop_if_cancelled
-from .collocation import Collocation
+from .collocation import Collocation, Nodes
 from .curve import Curve, with_highest
 from .newton import MOST_ENTRIES
 
 Pasts = Float[np.ndarray, "size columns"]
 Logarithms = Complex[np.ndarray, " _"]
 
-_REFINEMENT, _MOST_REFINEMENTS = 1.4, 10
+# With so many points for each harmonic of the curve, its multipliers are about as exact as it is.
+_POINTS_A_HARMONIC = 3.5
+_REFINEMENT, _MOST_REFINEMENTS = 1.3, 10
 # A kink leaves an error that refining hardly lowers. It is accepted below this.
 _ROUGH = 1e-3
+_LEAST_KINK = 0.05  # of the steepest slope
+# Taking out the trivial solution leaves this much rounding in the others.
+_LEAST_LOG = math.log(1e-15)
 _BLOCK, _MOST_VECTORS = 8, 1024
 _SHORTEST_STRETCH = 8  # elements between rescalings, which keep a long period from underflowing
 _NOISE = 1e-13  # of the leading multiplier
@@ -44,6 +49,7 @@ class _Element(NamedTuple):
     """Polynomials on [0, 1], by their values at the Gauss points."""
 
     points: Float[np.ndarray, " p"]
+    weights: Float[np.ndarray, " p"]
     derivative: Float[np.ndarray, "p p"]  # with the jump from a zero state at the left end
     inflow: Float[np.ndarray, " p"]  # what the state at the left end adds to that
     outflow: Float[np.ndarray, " p"]  # gives the value at the right end
@@ -71,7 +77,7 @@ def _element(size: int) -> _Element:
     shifts = [[overlap(s, 1, s), overlap(0, s, s - 1)] for s in (samples + 1) / 2]
     shifts = np.tensordot(np.linalg.inv(chebyshev.chebvander(samples, 2 * size - 1)), shifts, 1)
     inflow = left / weights
-    return _Element(points, derivative + np.outer(inflow, left), inflow, right, shifts)
+    return _Element(points, weights, derivative + np.outer(inflow, left), inflow, right, shifts)
 
 
 def points_per_element(size: int) -> int:
@@ -87,7 +93,10 @@ class Monodromy:
         element, step = _element(p), curve.period / elements
         weights, delays, decay = collocation.coupling
         states = _on_mesh(curve, elements, element.points)
-        slopes = collocation.linearise(states, np.zeros(len(states)))[1].reshape(elements, p, n)
+        response, slopes = collocation.linearise(states, np.zeros(len(states)))
+        slopes = _averaged_at_kinks(element, states, response.values, slopes).reshape(
+            elements, p, n
+        )
         # Balancing gives each neuron a unit in which what it sends and receives are alike.
         steepest = abs(slopes).max((0, 1))
         gains = abs(weights).sum(0) * steepest
@@ -136,6 +145,29 @@ class Monodromy:
             state[:, slides:] /= size
             growth += math.log(size)
         return (_without(self.sliding, state[:, 1:]) if slides else state), growth
+
+
+def _averaged_at_kinks(element: _Element, states: Nodes, values: Nodes, slopes: Nodes) -> Nodes:
+    """Each Gauss point stands for a cell. Give one that holds a kink the mean of the two slopes.
+
+    The kink lies where the tangents at the points on either side of it meet.
+    """
+
+    def following(rows: Nodes) -> Nodes:
+        return np.roll(rows, -1, 0)
+
+    jumps = following(slopes) - slopes
+    beside = np.maximum(abs(following(jumps)), abs(np.roll(jumps, 1, 0)))
+    is_kink = abs(jumps) > np.maximum(4 * beside, _LEAST_KINK * abs(slopes).max(0))
+    if not is_kink.any():
+        return slopes
+    points, widths = (np.resize(x, len(states))[:, None] for x in (element.points, element.weights))
+    moves = following(states) - states
+    share = np.clip((following(slopes) - (following(values) - values) / moves) / jumps, 0, 1)
+    to_edge = np.resize(np.cumsum(element.weights) - element.points, len(states))[:, None]
+    beyond_edge = np.where(is_kink, share * ((following(points) - points) % 1) - to_edge, 0)
+    in_this, in_next = jumps * np.maximum(-beyond_edge, 0), jumps * np.maximum(beyond_edge, 0)
+    return slopes + (in_this - np.roll(in_next, 1, 0)) / widths
 
 
 def _without(direction: Pasts, pasts: Pasts) -> Pasts:
@@ -206,7 +238,7 @@ def _block_arnoldi(
     block = (
         np.eye(size) if size <= 4 * _BLOCK else np.random.default_rng(0).normal(size=(size, _BLOCK))
     )
-    basis, images, scale, next_look = np.zeros((size, 0)), np.zeros((size, 0)), None, 3 * count
+    basis, images, scale, next_look = np.zeros((size, 0)), np.zeros((size, 0)), None, 3 * count + 1
     while True:
         for _ in range(2):  # what is left of a block may be mere rounding
             block = np.linalg.qr(block - basis @ (basis.T @ block))[0]
@@ -238,7 +270,8 @@ def _block_arnoldi(
 def first_mesh(collocation: Collocation, curve: Curve, steepest: Float[np.ndarray, " n"]) -> int:
     """Elements that resolve the curve, and the quickest change that the links can keep up."""
     gain = np.linalg.norm(abs(collocation.coupling.weights).sum(0) * steepest, axis=1).mean()
-    return math.ceil(max(curve.highest, gain * curve.period) / points_per_element(collocation.size))
+    points = _POINTS_A_HARMONIC * max(curve.highest, gain * curve.period / 2)
+    return math.ceil(points / points_per_element(collocation.size))
 
 
 @np.errstate(all="ignore")
@@ -266,6 +299,8 @@ def log_multipliers(
             if change < tolerance or last_change / 4 < change < _ROUGH:
                 is_sure = np.cumprod(changes < abs(new) / 10, dtype=bool)
                 return logs[: max(is_sure.sum(), 1)], last[1]
+            if not collocation.is_forced and max(logs[0].real, last[0][0].real) < _LEAST_LOG:
+                return np.full(1, _LEAST_LOG + 0j), last[1]
             last_change = change
         last, elements = (logs, elements), math.ceil(_REFINEMENT * elements)
     return np.zeros(0, complex), elements

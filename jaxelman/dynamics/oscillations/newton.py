@@ -16,8 +16,11 @@ from .bordered import BorderedSystem
 from .collocation import Collocation, Entries, Linearisation
 from .curve import Curve, to_coefficients, usable_harmonics
 
-# A curve with corners converges so slowly that, by default, this error is accepted for it.
-ROUGH = 1e-4
+# A curve with corners converges so slowly that, by default, this error is accepted for it once it
+# has so many unknowns.
+ROUGH, _CHEAP_UNKNOWNS = 1e-4, 4096
+# Nodes are too few if the upper half of their harmonics holds this share of a function's power.
+_COARSE_SHARE = 1e-5
 _MOST_ITERATIONS, _DAMPINGS = 40, 0.5 ** np.arange(7)
 # An entry that the guess overrates is measured against no less than this share of that swing.
 _LEAST_SHARE_OF_GUESS = 1e-3
@@ -71,41 +74,65 @@ def solve_curve(
 
     `correct` takes the place of `_correct`. It may move to the equations of a nearby network.
     """
-    rtol, swing, correct = collocation.rtol, guess.swing, correct or _correct
+    rtol, correct = collocation.rtol, correct or _correct
+    # An entry that hardly moves has noise for harmonics.
     noise = collocation.epsilon * abs(guess.coefficients).sum(0) + np.finfo(float).tiny ** 0.25
-    highest = guess.harmonics_needed(max(accuracy, rtol / 16) * swing + noise)
+    highest = guess.harmonics_needed(max(accuracy, rtol / 16) * guess.swing + noise)
     highest = min(usable_harmonics(highest), limits.most_harmonics)
     linear = Linearisation(collocation, guess.resolved_to(highest))
     least_units = _LEAST_SHARE_OF_GUESS * linear.units
-    goal, last_error, last_highest, failures = max(accuracy / 10, rtol), 1.0, 0, 0
+    # The first resolution only has to show how many harmonics are needed.
+    goal, last, has_failed = max(accuracy / 10, rtol), _Reached(0, 1.0), False
     while True:
-        corrected = correct(linear, goal, least_units)
+        corrected, is_full = correct(linear, goal, least_units), highest >= limits.most_harmonics
         if corrected is None:
-            # A coarse mesh may have no solution near a sharp curve.
-            failures += 1
-            if failures > 1 or highest >= limits.most_harmonics:
-                return Reason.not_resolved if last_highest else Reason.no_oscillation
-            curve, wanted = linear.curve, 3 * highest
+            # Too few nodes may have no solution near a sharp curve.
+            is_coarse = _is_coarse(linear)
+            if is_full or (has_failed and not is_coarse):
+                return Reason.not_resolved if is_coarse else Reason.no_oscillation
+            wanted, has_failed = 3 * highest, not is_coarse
         else:
-            curve, (error, outputs) = corrected.curve, corrected.between_nodes()
-            collocation = corrected.collocation
-            gain = math.log(last_error / error) if 0 < error < last_error else 0.0
-            is_full = highest >= limits.most_harmonics
-            is_rough = highest > last_highest > 0 and (
-                gain < _SLOWEST_SMOOTH_ORDER * math.log(highest / last_highest)
-            )
-            allowed = max(rtol, ROUGH) if limits.accepts_rough and is_rough else rtol
-            if goal == rtol and error <= allowed:
-                return SolvedCurve(corrected, error, outputs)
-            if goal == rtol and (is_full or not np.isfinite(error)):
+            linear, (error, outputs) = corrected, corrected.between_nodes()
+            now = _Reached(highest, error)
+            is_dear = is_full or linear.states.size > _CHEAP_UNKNOWNS
+            is_excused = limits.accepts_rough and is_dear and now.is_slow_after(last)
+            if goal == rtol and error <= (max(rtol, ROUGH) if is_excused else rtol):
+                return SolvedCurve(linear, error, outputs)
+            if (goal == rtol and is_full) or not np.isfinite(error):
                 return Reason.not_resolved
-            # On a smooth curve each further harmonic divides the error by the same number.
-            more = math.log(max(2 * error / rtol, 1)) * (highest - last_highest) / max(gain, 1e-9)
-            factor = np.clip(1 + more / highest, _LEAST_REFINEMENT, _MOST_REFINEMENT)
-            wanted = highest * factor if error > rtol else highest
-            goal, last_error, last_highest = rtol, error, highest
+            wanted, goal, last = now.harmonics_for(rtol, last), rtol, now
         highest = min(usable_harmonics(wanted), limits.most_harmonics)
-        linear = Linearisation(collocation, curve.resolved_to(highest), least_units)
+        linear = Linearisation(linear.collocation, linear.curve.resolved_to(highest), least_units)
+
+
+class _Reached(NamedTuple):
+    """The error of a solution with harmonics up to `highest`."""
+
+    highest: int
+    error: float
+
+    def gain_over(self, last: "_Reached") -> float:
+        return math.log(last.error / self.error) if 0 < self.error < last.error else 0.0
+
+    def is_slow_after(self, last: "_Reached") -> bool:
+        """Whether the error falls only like a low power of the harmonics, as corners make it."""
+        if not self.highest > last.highest > 0:
+            return False
+        return self.gain_over(last) < _SLOWEST_SMOOTH_ORDER * math.log(self.highest / last.highest)
+
+    def harmonics_for(self, rtol: float, last: "_Reached") -> float:
+        """On a smooth curve each further harmonic divides the error by the same number."""
+        if self.error <= rtol:
+            return self.highest
+        gain_of_each = max(self.gain_over(last), 1e-9) / max(self.highest - last.highest, 1)
+        wanted = self.highest + math.log(2 * self.error / rtol) / gain_of_each
+        return min(max(wanted, _LEAST_REFINEMENT * self.highest), _MOST_REFINEMENT * self.highest)
+
+
+def _is_coarse(linear: Linearisation) -> bool:
+    """Whether the nodes miss a steep flank of the network's own function."""
+    powers = np.square(abs(to_coefficients(linear.response.values)[1:]))
+    return bool(powers[len(powers) // 2 :].sum() > _COARSE_SHARE * powers.sum())
 
 
 def phase_system(linear: Linearisation) -> BorderedSystem:

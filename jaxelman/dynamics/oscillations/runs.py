@@ -1,8 +1,8 @@
 """Run a network, and record the end of its run finely enough to show a closed curve."""
 
 import abc
-import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from ...batching.compiling.closures import Closure
 from ...batching.hardware.threads import stop_if_cancelled
 from ...core.results import Reason
 from ..simulate.simulate import simulate
+from ..stability.delayed.exponents import detect_chaos
 from .collocation import Collocation, Entries
 from .equations import DelayEquation, MapEquation
 from .exponents import birkhoff_weights, first_vectors, growth_along
@@ -28,6 +29,7 @@ _LEAST_CHAOS = 1e-3  # per step: several times the error of an exponent from one
 # A delayed network's runs, in its longest delay or slowest response. The last also spans so many
 # of its slowest decay.
 _FIRST_RUN, _LAST_RUN, _LAST_RUN_IN_DECAYS = 32, 2048, 256
+_FIRST_RUN_IN_PERIODS = 256  # of an input that is quicker than the network
 _SAMPLES, _MOST_STEPS = 2048, 1_000_000
 _RUN_NOISE = {"float64": 1e-5, "float32": 1e-4}  # ten times `simulate`'s tolerance
 # Samples are spaced so that the state moves by this share of its range from one to the next. But
@@ -74,9 +76,11 @@ class AbstractRuns(abc.ABC):
 
     Attributes:
         lengths: Of the runs to try, in rising order.
+        least_scale: The size that an entry is taken to have where it rests at zero.
     """
 
     lengths: list[float]
+    least_scale: Entries | float = 1.0
 
     def __init__(self, collocation: Collocation, start: np.ndarray | Closure):
         self.collocation, self.start = collocation, start
@@ -165,18 +169,22 @@ class MapRuns(AbstractRuns):
         return bool(birkhoff_weights(len(growth)) @ growth[:, 0] > _LEAST_CHAOS)
 
 
-def _history(own: Array | Closure, start: RunStart, t: Array | None = None) -> Array:
-    return start.kept * (own(t) if isinstance(own, Closure) else own) + start.offset
+def _history(own: Array | Closure, start: RunStart) -> Array | Callable[[Array], Array]:
+    if isinstance(own, Closure):
+        return lambda t: start.kept * own(t) + start.offset
+    return start.kept * own + start.offset
 
 
 def _simulate(
     equation: DelayEquation, own: Array | Closure, start: RunStart, ts: Array
 ) -> tuple[Array, Array]:
-    history = functools.partial(_history, own, start)
-    history = history if isinstance(own, Closure) else history()
-    network, inputs = equation.traced.network, equation.inputs
-    run = simulate(network, history, ts, inputs=inputs, max_steps=_MOST_STEPS)
+    network, history = equation.traced.network, _history(own, start)
+    run = simulate(network, history, ts, inputs=equation.inputs, max_steps=_MOST_STEPS)
     return run.ys, run.result.code
+
+
+def _is_chaotic(equation: DelayEquation, own: Array | Closure, start: RunStart) -> Array:
+    return detect_chaos(equation.traced.network, _history(own, start), equation.inputs).is_chaotic
 
 
 class DelayRuns(AbstractRuns):
@@ -192,7 +200,11 @@ class DelayRuns(AbstractRuns):
         scale = max(self.longest_delay, slowest, self.input_period / 4) or 1
         slowest_decay = 1 / decay[decay > 0].min(initial=np.inf)
         last = max(_LAST_RUN * scale, _LAST_RUN_IN_DECAYS * slowest_decay)
-        self.lengths, self.span = _lengths(_FIRST_RUN * scale, last), math.inf
+        # A quick input makes each unit of time dear, so then begin with less.
+        first = np.clip(
+            _FIRST_RUN_IN_PERIODS * self.input_period or np.inf, 4 * scale, _FIRST_RUN * scale
+        )
+        self.lengths, self.span = _lengths(first, last), math.inf
         # A neuron near zero has the scale 1, or the reach of its links if that is less.
         reach = received / decay
         self.least_scale = np.where((0 < reach) & (reach < 1), reach, 1)
@@ -215,8 +227,7 @@ class DelayRuns(AbstractRuns):
         if self.input_period:  # uneven times cannot fall in step with the input
             places -= places * places * GOLDEN % 1
         ts = (first + span * places / _SAMPLES).astype(dtype)
-        start = jax.tree.map(lambda part: np.asarray(part, dtype), start)
-        states, code = self.collocation.call(_simulate, self.start, start, ts)
+        states, code = self.collocation.call(_simulate, self.start, self._in_own_dtype(start), ts)
         if int(code):
             return Reason(int(code))
         states = np.asarray(states, float)
@@ -224,4 +235,14 @@ class DelayRuns(AbstractRuns):
         return Recording(ts.astype(float), states, noise)
 
     def is_chaotic(self, start: RunStart, recording: Recording) -> bool:
-        return False
+        return bool(self.collocation.call(_is_chaotic, self.start, self._in_own_dtype(start)))
+
+    def _in_own_dtype(self, start: RunStart) -> RunStart:
+        return jax.tree.map(lambda part: np.asarray(part, self.collocation.dtype), start)
+
+
+def runs_of(collocation: Collocation, start: np.ndarray | Closure) -> AbstractRuns:
+    """Those from a state, or from a history."""
+    if isinstance(start, np.ndarray) and collocation.coupling is None:
+        return MapRuns(collocation, start)
+    return DelayRuns(collocation, start)
