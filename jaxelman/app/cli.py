@@ -91,7 +91,7 @@ def analyze(
     duration: Annotated[float | None, typer.Option(help="How long to run each history.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="The seed of the random histories.")] = 0,
 ) -> None:
-    """Print a network's orbit or equilibria, with certificates."""
+    """Print a network's orbit, or its equilibria and oscillations, with certificates."""
     with _running():
         from ..models.base import AbstractNetwork
         from .analysis.output import to_json

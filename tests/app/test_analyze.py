@@ -127,6 +127,26 @@ def test_the_mam_has_nine_equilibria_and_its_histories_reach_the_stable_four(com
 def test_an_oscillation_is_not_taken_for_an_equilibrium(command):
     text = command("analyze", "delayed", "--no-proofs").out
     assert "1 equilibrium, 0 stable" in text and "60 have not settled" in text
+    assert text.count("Oscillation of period") == 1 and ", stable, leading multiplier" in text
+
+
+def test_an_oscillation_is_printed_with_its_period_and_range(command, tmp_path):
+    """The numbers are from Fourier collocation, and DDE-BIFTOOL agrees."""
+    (model := tmp_path / "neuron.toml").write_text(
+        "W = [[-2]]\ndelays = 2\nhistories = [[1], [-3]]"
+    )
+    (wave,) = analyze(command, model, "--no-proofs")["oscillations"]
+    assert wave["stable"] and wave["histories"] == [0, 1]
+    found = wave["period"], *wave["min"], *wave["max"]
+    np.testing.assert_allclose(found, [5.470746807595, -1.181249966, 1.181249966], 1e-7)
+    text = command("analyze", model, "--no-proofs").out
+    assert (
+        "period 5.470747, stable, leading multiplier 0.282029" in text and "max   1.181250" in text
+    )
+
+    model.write_text("W = [[-2]]\ndelays = 1\nhistories = [[1]]\nduration = 3")
+    record = analyze(command, model, "--no-proofs")
+    assert not record["oscillations"] and "comes to rest later" in record["notes"][0]
 
 
 def test_options_that_cannot_work_are_refused_before_any_output(command, tmp_path):

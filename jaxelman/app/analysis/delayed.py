@@ -13,7 +13,8 @@ from ...models.delayed import AbstractDelayedNetwork
 from ...proofs.certify import certify
 from ...proofs.delayed.certificate import DelayedCertificate
 from ..destinations import FAILED, UNSETTLED, default_duration, destinations, reach
-from .output import MAX_ROWS, complex_text, decimals, omitted, table
+from .oscillations import OscillationAnalysis
+from .output import MAX_NEURONS, MAX_ROWS, complex_text, decimals, omitted, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,7 +24,7 @@ MAX_HISTORY_ENTRIES = 2**16  # their runs take 300 MB
 _SAMPLES = 601  # 20 for each time scale of a default run
 # Roots are listed while the equilibria hold this many numbers in all. More would take minutes.
 _MAX_ROOT_WORK = 256
-_NEURONS_SHOWN, _COURSES_SHOWN = 8, 6
+_COURSES_SHOWN = 6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +38,7 @@ class DelayedAnalysis:
     histories: Float[np.ndarray, "runs n"]
     run: Run
     ends: Int[np.ndarray, " runs"]
+    oscillations: OscillationAnalysis
 
     @classmethod
     def of(
@@ -62,7 +64,8 @@ class DelayedAnalysis:
         run = simulate(network, histories, ts)
         certificate = certify(network) if prove else None
         ends = destinations(run, found, float(network.longest_delay))
-        return cls(network, found, roots, certificate, histories, run, ends)
+        oscillations = OscillationAnalysis.of(network, histories, np.flatnonzero(ends == UNSETTLED))
+        return cls(network, found, roots, certificate, histories, run, ends, oscillations)
 
     @property
     def failure(self) -> str:
@@ -80,6 +83,7 @@ class DelayedAnalysis:
                 "success": self.run.success,
                 "equilibrium": [None if end < 0 else end for end in self.ends],
             },
+            **self.oscillations.record(),
             "certificate": self.certificate,
         }
 
@@ -88,6 +92,7 @@ class DelayedAnalysis:
             self.network.summary(),
             self._equilibria_text(),
             self._runs_text(),
+            *self.oscillations.paragraphs(),
             self.certificate,
         ]
         return "\n\n".join(str(part) for part in parts if part is not None)
@@ -116,7 +121,7 @@ class DelayedAnalysis:
             return title
         reached = np.bincount(self.ends[self.ends >= 0], minlength=len(found))
         shown = np.sort(np.lexsort((~found.stable, -reached))[:MAX_ROWS])
-        cells = decimals(found.points[shown, :_NEURONS_SHOWN], 6)
+        cells = decimals(found.points[shown, :MAX_NEURONS], 6)
         header = ["", *(f"x{neuron}" for neuron in range(cells.shape[1])), "stability"]
         rows = [
             [str(index), *point, found.verdict(index)]
@@ -128,12 +133,12 @@ class DelayedAnalysis:
             f"{title}\n"
             + table(header + ["rightmost root"] * bool(self.roots) + ["histories"], rows)
             + omitted(len(found) - len(rows), "equilibria")
-            + omitted(self.network.size - _NEURONS_SHOWN, "neurons")
+            + omitted(self.network.size - MAX_NEURONS, "neurons")
         )
 
     def _runs_text(self) -> str:
         ends = self.ends
-        unsettled = "have not settled on one: they oscillate, or need more --duration"
+        unsettled = "have not settled on an equilibrium"
         counts = {
             f"end at an equilibrium, at {len(set(ends[ends >= 0]))} in all": (ends >= 0).sum(),
             unsettled: (ends == UNSETTLED).sum(),

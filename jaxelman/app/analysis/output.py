@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-MAX_ROWS = 40  # about a screen
+MAX_ROWS, MAX_NEURONS = 40, 8  # about a screen
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
