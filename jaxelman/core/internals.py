@@ -21,6 +21,13 @@ from jaxlib import xla_client
 if TYPE_CHECKING:
     import diffrax
 
+# The parameter that holds the function, for each primitive that only calls one.
+CALLED_FUNCTION = {
+    **dict.fromkeys(["jit", "remat2", "checkpoint"], "jaxpr"),
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call", "closed_call"], "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
+
 
 def literals_as_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
     """Turn the floats written in a program into its last constants, and return their values.
@@ -49,6 +56,18 @@ def apply_equation(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
     with equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
+
+
+def scan_layout(equation: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those it carries."""
+
+    def count_alike(outer: Any, inner: Any) -> int:
+        return sum(x.aval.shape == aval.shape for x, aval in zip(outer, inner, strict=True))
+
+    # What is scanned over has one axis more outside the body. Versions of JAX agree on that.
+    body = equation.params["jaxpr"]
+    carried = count_alike(equation.outvars, body.out_avals)
+    return count_alike(equation.invars, body.in_avals) - carried, carried
 
 
 def is_exporting(context: mlir.LoweringRuleContext) -> bool:

@@ -130,6 +130,7 @@ def test_an_oscillation_is_not_taken_for_an_equilibrium(command):
     assert text.count("Oscillation of period") == 1 and ", stable, leading multiplier" in text
 
 
+@pytest.mark.thorough
 def test_an_oscillation_is_printed_with_its_period_and_range(command, tmp_path):
     """The numbers are from Fourier collocation, and DDE-BIFTOOL agrees."""
     (model := tmp_path / "neuron.toml").write_text(

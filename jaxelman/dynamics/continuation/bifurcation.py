@@ -22,6 +22,7 @@ class Site(NamedTuple):
     width: ArrayLike  # of the range in which it was found
     rank: ArrayLike
     is_last: ArrayLike  # whether its branch merges there into the one that it is born from
+    is_wide: ArrayLike  # whether it needed float64, though its numbers are float32
 
 
 class Bifurcation(eqx.Module):

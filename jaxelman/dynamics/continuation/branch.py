@@ -103,6 +103,7 @@ class Branch:
                 1 + (event.is_last and event.kind == "period_doubling")
             )
             exponents, tangent = exponents[~np.isnan(exponents)], direction * at.tangent[row]
+            flags = event.rank, event.is_last, self._kind.is_wide
             point = construct(
                 Bifurcation,
                 kind=event.kind,
@@ -117,7 +118,7 @@ class Branch:
                 index=index,
                 result=_FOUND,
                 varied=self.varied,
-                _site=Site(tangent, at.memory[row], exponents, width, event.rank, event.is_last),
+                _site=Site(tangent, at.memory[row], exponents, width, *flags),
             )
             points.append(point)
         return points

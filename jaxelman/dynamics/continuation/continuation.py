@@ -1,7 +1,8 @@
 """`continuation`: its arguments, and the ways in which a branch starts."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
@@ -28,7 +29,8 @@ from .paths.explore import Departure
 from .paths.follow import StepLimits
 from .paths.kinds import AbstractKind
 from .paths.paths import Paths
-from .paths.points import Points
+from .paths.points import Indices, Points
+from .precision import refine
 
 MAX_STEP, MAX_STEPS = 1 / 16, 10_000
 MAX_BRANCHES = 10**6
@@ -90,8 +92,7 @@ def continuation(
     require_untraced((start, guess))
     if isinstance(start, Bifurcation):
         with progress_bar("continuation", None, progress) as advance:
-            kind, departure = depart_from(start, build, checked, values)
-            result = Branch(_follow(kind, departure, limits, advance), 0)
+            result = _from_bifurcation(start, build, checked, values, limits, advance)
     elif len(checked) == 2:
         raise ValueError("two ranges give a curve of bifurcations, so start must be a Bifurcation")
     elif isinstance(guess, Bifurcation):
@@ -110,6 +111,28 @@ def _follow(
         advance(0, f"{kind.names[-1]} = {here.z[0, -1]:.6g}")
 
     return Paths(kind, start, limits, report)
+
+
+def _from_bifurcation(
+    point: Bifurcation,
+    build: Build,
+    ranges: Ranges,
+    values: dict[str, np.ndarray],
+    limits: StepLimits,
+    advance: Callable[..., None],
+) -> Branch:
+    def follow(wide: bool) -> list[Branch]:
+        kind, departure = depart_from(point, build, ranges, values, wide)
+        return [Branch(_follow(kind, departure, limits, advance), 0)]
+
+    def follow_wide(_members: Indices | None = None) -> list[Branch]:
+        with contextlib.suppress(NoBranchError):  # rounded weights may have broken its symmetry
+            return follow(True)
+        return []
+
+    if point._site.is_wide and (found := follow_wide()):
+        return found[0]
+    return refine(follow(False), follow_wide)[0]
 
 
 def _from_solutions(
@@ -140,19 +163,16 @@ def _from_solutions(
         hint = Hint(key, jax.tree.map(lambda x: each(x, len(own)), value), (math.prod(shape),))
     p = each(first, first.ndim).astype(float)[:, None]
     fixed = {key: each(value, value.ndim) for key, value in fixed.items()}
-    branches = np.empty(len(p), object)
 
-    def follow_chunk(chunk: BranchStarts) -> int:
-        paths = _follow(chunk.kind, Departure.both_ways(chunk.solve()), limits, advance)
-        for member in chunk.members.tolist():
-            branches[member] = Branch(paths, member)
-        return len(chunk.members)
+    def follow_wide(members: Indices) -> list[Branch]:
+        some, value = jax.tree.map(lambda x: x[members], (fixed, hint and hint.value))
+        own = hint and Hint(hint.name, value, members.shape)
+        starts = family.widened().starts(p[members], some, own)
+        return _follow_members(starts, limits, lambda _, text="": advance(0, text))
 
     with progress_bar("continuation", len(p) if shape else None, progress) as advance:
-        for chunks in family.starts(p, fixed, hint):
-            together = len(chunks) > 1 and chunks[0].kind.in_threads
-            for done in in_threads(follow_chunk, chunks, together):
-                advance(done)
+        found = _follow_members(family.starts(p, fixed, hint), limits, advance)
+        branches = np.fromiter(refine(found, follow_wide), object)
     if shape:
         return Branches(branches.reshape(shape))
     if not len(branches[0]):
@@ -161,6 +181,25 @@ def _from_solutions(
             "start; try another first value in `at`, or a guess"
         )
     return branches[0]
+
+
+def _follow_members(
+    starts: Iterable[list[BranchStarts]], limits: StepLimits, advance: Callable[..., None]
+) -> list[Branch]:
+    """The branches of all members, in their order."""
+    branches = {}
+
+    def follow_chunk(chunk: BranchStarts) -> int:
+        paths = _follow(chunk.kind, Departure.both_ways(chunk.solve()), limits, advance)
+        for member in chunk.members.tolist():
+            branches[member] = Branch(paths, member)
+        return len(chunk.members)
+
+    for chunks in starts:
+        together = len(chunks) > 1 and chunks[0].kind.in_threads
+        for done in in_threads(follow_chunk, chunks, together):
+            advance(done)
+    return [branches[member] for member in sorted(branches)]
 
 
 def _batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

@@ -13,14 +13,15 @@ BIRTHS = "period_doubling", "branch_point", "hopf"
 
 
 def depart_from(
-    point: Bifurcation, build: Build, ranges: Ranges, at: dict[str, np.ndarray]
+    point: Bifurcation, build: Build, ranges: Ranges, at: dict[str, np.ndarray], wide: bool = False
 ) -> tuple[AbstractKind, Departure]:
-    """The equations to follow, and where their legs begin."""
+    """The equations to follow, in float64 if `wide`, and where their legs begin."""
     if point.result.shape or not point.success:
         raise ValueError(f"start is {point}, but one bifurcation that was found was expected")
     values = _inherit(point, build, ranges, at)
     p = np.array([[values.pop(name) for name in ranges]], float)
     family = choose_family(build, ranges, values, point)
+    family = family.widened() if wide else family
     fixed = {name: value[None] for name, value in values.items()}
     if len(ranges) == 1:
         _require_birth(point, ranges)

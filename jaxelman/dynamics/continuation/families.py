@@ -6,7 +6,7 @@ which holds the equations. `choice.py` lists the families.
 
 import abc
 from collections.abc import Callable, Iterator, Mapping
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -60,6 +60,10 @@ class AbstractFamily(abc.ABC):
     @abc.abstractmethod
     def accepts(cls, built: PyTree, hint: PyTree, ranges: Ranges) -> bool:
         """Whether it is meant, given what `build` returns and the `start` or `guess`, or None."""
+
+    def widened(self) -> Self:
+        """The same family, computed in float64 if its kinds `can_widen`."""
+        return self
 
     @abc.abstractmethod
     def as_hint(self, name: str, hint: PyTree) -> Hint:

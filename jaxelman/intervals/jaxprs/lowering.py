@@ -11,16 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from ...core.internals import CALLED_FUNCTION, scan_layout
 from .listing import MAX_INSTRUCTIONS, Listing, NoEnclosure, Symbol, Value, numbered
 from .primitives import lower_primitive
 from .selections import select
 
-# The parameter that holds the function, for each primitive that only calls one.
-_CALLS = {
-    **dict.fromkeys(["jit", "remat2", "checkpoint"], "jaxpr"),
-    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call", "closed_call"], "call_jaxpr"),
-    "custom_vmap_call": "call",
-}
 Result = Value | NoEnclosure
 
 
@@ -53,8 +48,8 @@ class Lowering:
 
     def _equation(self, equation: JaxprEqn, operands: list[Result]) -> list:
         name, parameters = equation.primitive.name, equation.params
-        if name in _CALLS:
-            return self.call(parameters[_CALLS[name]], operands)
+        if name in CALLED_FUNCTION:
+            return self.call(parameters[CALLED_FUNCTION[name]], operands)
         if name == "scan":
             return self._scan(equation, operands)
         if name == "while":
@@ -84,10 +79,9 @@ class Lowering:
 
     def _scan(self, equation: JaxprEqn, operands: list[Result]) -> list[Result]:
         body, turns = equation.params["jaxpr"], range(equation.params["length"])
-        # What is scanned over has one axis more outside the body. Versions of JAX agree on that.
-        shared = _count_alike(equation.invars, body.in_avals)
-        carried = _count_alike(equation.outvars, body.out_avals)
-        constants, carry = operands[: shared - carried], operands[shared - carried : shared]
+        first, carried = scan_layout(equation)
+        shared = first + carried
+        constants, carry = operands[:first], operands[first:shared]
         sequences, rows = [*map(_required, operands[shared:])], {}
         for turn in reversed(turns) if equation.params["reverse"] else turns:
             items = [self.listing.take([x], numbered(x.shape)[turn, ...]) for x in sequences]
@@ -120,7 +114,3 @@ def _as_constant(value: Any) -> Result:
     if isinstance(value, jax.Ref) or jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.extended):
         return NoEnclosure("a random key or a mutable array")
     return np.asarray(value, jax.typeof(value).dtype)
-
-
-def _count_alike(outer: Any, inner: Any) -> int:
-    return sum(x.aval.shape == aval.shape for x, aval in zip(outer, inner, strict=True))

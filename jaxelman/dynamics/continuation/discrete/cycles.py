@@ -1,6 +1,7 @@
 """What branches of orbits and curves of their bifurcations share: each point is a cycle."""
 
 import abc
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +12,7 @@ from ....batching.batches import Batch
 from ....batching.hardware.blas import with_one_blas_thread
 from ....batching.hardware.target import on_cpu
 from ....batching.hardware.threads import free_cores, in_threads
-from ....core.fields import construct
+from ....core.fields import construct, replace
 from ....core.results import Result
 from ...orbits.orbit import Orbit
 from ..families import Ranges
@@ -53,6 +54,7 @@ class AbstractCycles(AbstractKind):
         self.input_period, self.dtype = family.types[1].shape[0], family.types[1].dtype
         self.name = equations.kind or "orbit"
         self.low, self.high = np.array([*ranges.values()], self.dtype).astype(float).T
+        self.family, self.members, self.is_wide = family, members, family.is_wide
         self.kernels = kernels.Kernels(family, equations, self.high - self.low, members)
         self.widths = np.concatenate([[np.pi] * equations.own, self.high - self.low])
         is_heavy = self.kernels.lanes == 1 or members >= _LEAST_THREADED
@@ -66,6 +68,22 @@ class AbstractCycles(AbstractKind):
         self.matrices = Batch.of(like=(np.broadcast_to(0.0, (len(self.seen),) * 2), 2))
         # Rounding moves a multiplier by this much. So a neutral one counts as stable.
         self.neutral = max((2 + self.period + self.size) * self.rounding, _LEAST_NEUTRAL)
+
+    @property
+    def rounding(self) -> float:
+        return float(np.finfo(self.kernels.dtype).eps)
+
+    @functools.cached_property
+    def can_widen(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.family.can_widen(self.fixed)
+
+    @functools.cached_property
+    def recorder(self) -> kernels.Kernels:
+        """Outputs and residuals are those of the user's own precision."""
+        if not self.is_wide:
+            return self.kernels
+        narrow = replace(self.family, is_wide=False)
+        return kernels.Kernels(narrow, self.equations, self.high - self.low, self.members)
 
     def unsolved(self, members: np.ndarray, z: Vectors, memory: np.ndarray | None = None) -> Points:
         """Rows that can stand for neighbours, where there are none yet."""
@@ -88,7 +106,7 @@ class AbstractCycles(AbstractKind):
 
     def is_steep(self, points: Points) -> Flags:
         """Whether the multipliers are so large that plain products are of no use nearby."""
-        return points.rates.max(1, initial=0) > 0.75 * np.log(most_growth(self.dtype))
+        return points.rates.max(1, initial=0) > 0.75 * np.log(most_growth(self.kernels.dtype))
 
     def correct(
         self,
@@ -165,7 +183,7 @@ class AbstractCycles(AbstractKind):
         some = points if points.rows else self.unsolved(np.zeros(1, int), self.weights[None])
         rows = self.cycles(some.z)[..., : self.size], some.z[:, -len(self.names) :]
         fixed = {name: values[some.member] for name, values in self.fixed.items()}
-        states, outputs, residual = self.kernels.run(kernels.recorded, False, fixed, *rows)
+        states, outputs, residual = self.recorder.run(kernels.recorded, False, fixed, *rows)
         orbits = construct(
             Orbit,
             states=states,

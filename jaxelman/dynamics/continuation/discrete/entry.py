@@ -1,8 +1,10 @@
 """Orbits of discrete networks, as the calls of continuation meet them."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterator
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,12 +39,18 @@ class OrbitFamily(AbstractFamily):
 
     def __init__(self, build: Build, ranges: Ranges, fixed: Values):
         self.family, self.ranges = Family.trace(build, low_ends(ranges), fixed), ranges
+        self.fixed = fixed
         require_untraced(self.family)
         jacobian_entries(self.family.types[1].shape[0], self.family.size)
 
     @classmethod
     def accepts(cls, built: PyTree, hint: PyTree, ranges: Ranges) -> bool:
         return isinstance(built, tuple | list) and len(built) == 2
+
+    def widened(self) -> Self:
+        wide = copy.copy(self)
+        wide.family = replace(self.family, is_wide=self.family.can_widen(self.fixed))
+        return wide
 
     def as_hint(self, name: str, hint: PyTree) -> Hint:
         """A flat `start` or `guess`, or the `cycle` of an orbit."""
@@ -59,8 +67,10 @@ class OrbitFamily(AbstractFamily):
         if "cycle" in hints:
             groups = [(np.arange(len(p)), hints["cycle"])]
         else:
-            groups = starting_cycles(self.family, p, fixed, hints)
+            groups = starting_cycles(replace(self.family, is_wide=False), p, fixed, hints)
         for members, cycles in groups:
+            if self.family.is_wide and "guess" in hints:  # float32 may have found nothing near it
+                cycles = np.where(np.isnan(cycles), hints["guess"][members, None], cycles)
             equations = CycleProblem(cycles.shape[1], 1)
             kind = OrbitBranches(self.family, equations, self.ranges, fixed, len(members))
             cores = free_cores() if kind.in_threads else 1

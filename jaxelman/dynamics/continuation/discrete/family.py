@@ -13,12 +13,14 @@ from jaxtyping import Array, Float, PyTree
 from ....batching.batches import Batch
 from ....batching.compiling.closures import Closure
 from ....core.checks import float_dtype, require_single
+from ....core.fields import replace
 from ....core.internals import is_reentrant
 from ....models.base import AbstractNetwork
 from ....models.delayed import AbstractDelayedNetwork
 from ....models.traced import trace_network
 from ...arguments import as_network, state_size
 from ...system import PeriodicSystem, State, flat_step
+from ...widening import CannotWiden, widened
 from ..arguments import trace_build
 from ..families import Build, Values
 from .corrector import Parameters, Step
@@ -52,10 +54,14 @@ def as_rows(tree: PyTree, axes: int) -> Float[Array | np.ndarray, "..."]:
 
 
 class Family(eqx.Module):
-    """Networks and inputs, by a vector of the varied parameters and a dict of the fixed ones."""
+    """Networks and inputs, by a vector of the varied parameters and a dict of the fixed ones.
+
+    If it `is_wide`, the networks are float32, but `step` takes and computes float64.
+    """
 
     closure: Closure
     fixed: tuple[str, ...] = eqx.field(static=True)  # sorted, as the closure takes them
+    is_wide: bool = eqx.field(static=True, default=False)
 
     @classmethod
     def trace(cls, build: Build, varied: Values, fixed: Values) -> Self:
@@ -80,6 +86,23 @@ class Family(eqx.Module):
             structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         )
 
+    @property
+    def working_dtype(self) -> np.dtype:
+        return np.dtype(float) if self.is_wide else self.types[1].dtype
+
+    def can_widen(self, fixed: Values) -> bool:
+        """Whether it is float32, and all operations of its step have a float64 form."""
+        if self.closure.argument_shapes[0].dtype == float or self.is_wide:
+            return False
+        one = {name: np.ravel(values)[:1] for name, values in fixed.items()}
+        state, p = np.zeros((self.size, 1)), np.zeros((*self.closure.argument_shapes[0].shape, 1))
+        try:
+            with jax.enable_x64(True):
+                jax.eval_shape(replace(self, is_wide=True).step(one), state, p, np.int32(0))
+        except CannotWiden:
+            return False
+        return True
+
     def member(self, p: Float[Array, " varied"], fixed: Values) -> Batch:
         return self.closure(p.astype(self.closure.argument_shapes[0].dtype), dict(fixed))
 
@@ -88,12 +111,13 @@ class Family(eqx.Module):
 
         It builds the networks too. Mapped over k it does so once, but it must not be scanned.
         """
+        return functools.partial(
+            widened(Family._step) if self.is_wide else Family._step, self, fixed
+        )
 
-        def step(state: State, p: Parameters, k: Array) -> State:
-            system = PeriodicSystem.of(**jax.vmap(self.member, -1, -1)(p, fixed).unpack())
-            return system.step(state, system.input_at(k % system.period))[0]
-
-        return step
+    def _step(self, fixed: Values, state: State, p: Parameters, k: Array) -> State:
+        system = PeriodicSystem.of(**jax.vmap(self.member, -1, -1)(p, fixed).unpack())
+        return system.step(state, system.input_at(k % system.period))[0]
 
     def record(
         self, cycle: Float[Array, "period n"], p: Float[Array, " varied"], fixed: Values

@@ -62,7 +62,7 @@ class Kernels:
         widths: Float[np.ndarray, " varied"],
         members: int,
     ):
-        self.equations, self.dtype = equations, family.types[1].dtype
+        self.equations, self.dtype = equations, family.working_dtype
         size = equations.copies * family.size
         entries = jacobian_entries(equations.period, size)
         self.lanes = 1
@@ -73,7 +73,9 @@ class Kernels:
             self.lanes = _ROWS_IN_TURN
         # A list of arrays on the device passes through `jit` far sooner than a module does.
         leaves, self.structure = jax.tree.flatten((family, widths.astype(self.dtype)))
-        self.leaves = jax.device_put(leaves)
+        self.x64 = family.is_wide or jax.enable_x64.value
+        with jax.enable_x64(self.x64):
+            self.leaves = jax.device_put(leaves)
         self.programs: dict[Hashable, Callable] = {}
 
     def run(self, function: Callable, orthogonal: bool, *rows: PyTree) -> PyTree:
@@ -91,7 +93,8 @@ class Kernels:
         def call(first: int) -> PyTree:
             stop_if_cancelled()
             tile = structure.unflatten([array[first : first + lanes] for array in arrays])
-            return jax.tree.map(np.asarray, self.programs[key](self.leaves, *tile))
+            with jax.enable_x64(self.x64):
+                return jax.tree.map(np.asarray, self.programs[key](self.leaves, *tile))
 
         tiles = map(call, range(0, count, lanes))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *tiles)

@@ -10,7 +10,7 @@ from ..paths.corners import find_kinks
 from ..paths.explore import Departure
 from ..paths.kinds import Crossings, Event
 from ..paths.naming import name_events
-from ..paths.points import Flags, Points, Vectors
+from ..paths.points import Flags, Numbers, Points, Vectors
 from ..paths.switching import depart, depart_across
 from . import kernels
 from .cycles import AbstractCycles, Pencils
@@ -62,7 +62,7 @@ class OrbitBranches(AbstractCycles):
             verdicts[asked] = found
         orbits = self.solutions(at)
         leaves, structure = jax.tree.flatten(replace(orbits, settled=np.zeros(at.rows, bool)))
-        events, halves = [], self._has_halved(at)
+        events, halves = [], self._has_halved(crossings)
         for (row, kind, angle, rank), verdict in zip(named, verdicts.tolist(), strict=True):
             orbit = structure.unflatten([leaf[row] for leaf in leaves])
             event = Event(
@@ -86,13 +86,17 @@ class OrbitBranches(AbstractCycles):
         rows = points.z, points.memory, angles, ranks.astype(np.int32)
         return self.run(kernels.normal_forms, self.is_steep(points), points, *rows)
 
-    def _has_halved(self, points: Points) -> Flags:
-        """Whether each cycle is a shorter one twice over."""
+    def _has_halved(self, crossings: Crossings) -> Flags:
+        """Whether the cycle is a shorter one twice over, somewhere in or next to each link."""
+        before, at, after, _ = crossings
         if self.period % (2 * self.input_period):
-            return np.zeros(points.rows, bool)
-        cycles = self.cycles(points.z * points.scale)
-        first, second = np.split(cycles, 2, axis=1)
-        return abs(first - second).max((1, 2)) < np.cbrt(points.grain)
+            return np.zeros(at.rows, bool)
+
+        def gap(z: Vectors) -> Numbers:
+            first, second = np.split(self.cycles(z * at.scale), 2, axis=1)
+            return abs(first - second).max((1, 2))
+
+        return gap(at.z) < np.cbrt(at.grain) + gap(after.z - before.z)
 
     def critical_mode(
         self, point: Points, angle: float, rank: int

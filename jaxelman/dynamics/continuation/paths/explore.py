@@ -72,7 +72,29 @@ def explore(
             ends.update(dict.fromkeys(firsts.leg.tolist(), End.stalled))
     joined = Crossings.join(crossings)
     order = np.lexsort((joined.at.place, joined.at.leg))
-    return Points.join(tables).in_order(), joined.take(order), ends
+    return Points.join(tables).in_order(), _reconciled(joined.take(order)), ends
+
+
+def _reconciled(crossings: Crossings) -> Crossings:
+    """Join two close links if one shows a real crossing in its count, and the other in its signs.
+
+    The point between them is so near the event that rounding has put its exponent on one side, and
+    its determinant on the other.
+    """
+    before, at, after, smooth = crossings
+    if before.signs.shape[1] < 2:
+        return crossings
+    change = after.unstable - before.unstable
+    is_odd = (change + (before.signs != after.signs)[:, 1:].sum(1)) % 2 == 1
+    is_close = (np.diff(at.leg) == 0) & (before.place[1:] - after.place[:-1] < at.coarse[1:])
+    kept = np.ones(at.rows, bool)
+    for row in np.flatnonzero(is_odd[:-1] & is_odd[1:] & is_close).tolist():
+        if is_odd[row]:
+            own, other = (row, row + 1) if change[row] else (row + 1, row)
+            before = before.put(slice(own, own + 1), before.take([row]))
+            after = after.put(slice(own, own + 1), after.take([row + 1]))
+            kept[other], is_odd[row + 1] = False, False
+    return Crossings(before, at, after, smooth).take(kept)
 
 
 def _first_breaks(findings: Findings, none: Points) -> tuple[Points, Numbers]:

@@ -31,6 +31,9 @@ _SHORT = 2e-3
 _TOLERANCE = 1e-5
 # A leg that stalls after growing by this factor, while its parameters stood still, has diverged.
 _BLOW_UP = 30
+# A mode is slow if its exponent is within this many square roots of the grain. So it is for a few
+# points round each fold. After more than so many in a row, float32 gives way to float64.
+_SLOW, _MOST_SLOW_POINTS = 10, 16
 # Where lanes are spare, a leg tries this many steps at once. The prediction reaches no further.
 _MOST_AHEAD = 4
 _GOING = -1
@@ -51,6 +54,7 @@ class _Legs(NamedTuple):
     taken: Int[np.ndarray, " count"]
     goal: Vectors
     size: Numbers  # of the solution, when the parameters last moved
+    slow: Int[np.ndarray, " count"]  # how many points in a row have had a slow mode
 
 
 def follow(
@@ -73,7 +77,8 @@ def follow(
     """
     count, here = firsts.rows, firsts
     zeros = np.zeros(count, int)
-    legs = _Legs(np.arange(count), steps, 0 * here.z, zeros == 0, zeros, goals, _size(kind, here))
+    size = _size(kind, here)
+    legs = _Legs(np.arange(count), steps, 0 * here.z, zeros == 0, zeros, goals, size, zeros)
     found, ends, end = [firsts], zeros.copy(), _ends_at_bounds(kind, firsts)
     while True:
         if (over := end != _GOING).any():
@@ -124,6 +129,10 @@ def _advance(
             taken[stuck], following[stuck] = turned, _SHORT
             end[stuck[~turned]] = End.stalled
     bend[~smooth] = 0
+    is_slow = np.any(abs(new.exponents) < _SLOW * np.sqrt(new.grain)[:, None], axis=1)
+    slow = (legs.slow + taken) * is_slow
+    if (gives_way := slow > _MOST_SLOW_POINTS).any() and kind.can_widen:
+        end[gives_way] = End.stalled
 
     size, taken = _size(kind, new), legs.taken + taken
     end[(taken >= limits.max_steps) & (end == _GOING)] = End.max_steps
@@ -131,7 +140,7 @@ def _advance(
     least_size = size * np.where(end == End.stalled, 1 / _BLOW_UP, new.grain**0.75)
     size = np.where(moved & (speed * step > here.coarse), size, legs.size)
     end[least_size > size] = End.diverged
-    return new, _Legs(legs.index, following, bend, moved, taken, legs.goal, size), end
+    return new, _Legs(legs.index, following, bend, moved, taken, legs.goal, size, slow), end
 
 
 def _size(kind: AbstractKind, points: Points) -> Numbers:

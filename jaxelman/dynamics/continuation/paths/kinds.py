@@ -98,7 +98,9 @@ class AbstractKind(abc.ABC):
         input_period: The steps of the input of discrete orbits.
         lanes: How many points `correct` solves in about the time of one.
         in_threads: Whether it is safe, and pays, to follow several chunks of a batch at once.
-        dtype: That of the equations.
+        dtype: That of the user's equations, and of the results.
+        is_wide: Whether it computes in float64 though that is float32.
+        can_widen: Whether it is float32, and its family can be `widened` to float64.
     """
 
     name: str
@@ -114,6 +116,8 @@ class AbstractKind(abc.ABC):
     lanes: int = 1
     in_threads: bool = False
     dtype: np.dtype
+    is_wide: bool = False
+    can_widen: bool = False
 
     @property
     def rounding(self) -> float:

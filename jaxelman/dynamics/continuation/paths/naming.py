@@ -9,6 +9,9 @@ import numpy as np
 from .kinds import Crossings
 from .points import Flags
 
+# A true fold this near a vertex would have an exponent of about the fourth power of that distance.
+_NEAR_VERTEX = 1e-3
+
 
 def name_events(
     crossings: Crossings, is_kink: Flags, periodic: bool = True
@@ -49,7 +52,7 @@ def name_events(
         )
     for row in vertices:
         # There the exponent only touches zero, so rounding can make it seem to cross twice.
-        is_near = abs(at.place - at.place[row]) < 6 * np.cbrt(at.grain)
+        is_near = abs(at.place - at.place[row]) < np.maximum(6 * np.cbrt(at.grain), _NEAR_VERTEX)
         for other in np.flatnonzero(is_near & (at.leg == at.leg[row])):
             named[other] = [event for event in named[other] if event[0] != "fold"]
     return named

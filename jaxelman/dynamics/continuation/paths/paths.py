@@ -14,6 +14,10 @@ from .points import PathLinks, Points, peak
 _FAR = 1e300  # a place beyond all others
 # A root of a link's cubic may be this far outside the link, or off the real axis.
 _ROOT_SLACK = 1e-9
+# The slope of an exponent by the arclength is mostly 0.3 to 10 where it crosses zero.
+_FLAT = 0.05
+# At a steeper crossing, the worst rounding may still shift an event by more than this arclength.
+_MOST_SHIFT = 1e-3
 
 
 class Passage(NamedTuple):
@@ -39,6 +43,7 @@ class Paths:
         kind: Their equations.
         at_events: The points of all events, by `Event.row`.
         event_parameters: The parameters of those points.
+        is_flat: Whether the critical exponent hardly changes there, so that rounding moves it far.
     """
 
     def __init__(
@@ -53,6 +58,9 @@ class Paths:
             before, at, after, _ = crossings
             events = kind.events(crossings) if at.rows else []
         self.kind, self.at_events, self.event_parameters = kind, at, kind.parameters(at)
+        rise = sum(abs(end.rates).min(1, initial=np.inf) for end in (before, after))
+        least_slope = np.maximum(_FLAT, kind.level_noise(at) / _MOST_SHIFT)
+        self.is_flat = rise < least_slope * (after.place - before.place)
         self._is_born, is_repeated = start.birth is not None, np.zeros(points.rows, bool)
         for row in (event.row for event in events if event.is_last):
             is_repeated |= (points.leg == at.leg[row]) & (points.place > at.place[row])

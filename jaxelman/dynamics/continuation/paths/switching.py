@@ -65,13 +65,15 @@ def _first_point(
 ) -> Points | None:
     near, best = birth.take([0] * _RUNGS_AT_ONCE), None
     normal = least_step / peak(least_step * birth.scale) * np.square(near.scale) * kind.weights
+    # A widened kind has its birth from a result, which has fewer digits.
+    allowed = max(_CHANGE * np.cbrt(kind.rounding), np.sqrt(np.finfo(kind.dtype).eps))
     for rungs in np.arange(_MOST_RUNGS).reshape(-1, _RUNGS_AT_ONCE):
         guess = birth.z + _RATIO ** rungs[:, None] * least_step
         points, solved = kind.correct(near, guess, normal, np.zeros(_RUNGS_AT_ONCE), True)
         moved = abs(points.z[:, -1] - birth.z[:, -1]) * birth.scale[:, -1]
         levels = np.clip(kind.levels(Points.join([birth, points])), -1, 1)
         change = np.maximum(moved, peak(np.nan_to_num(levels[1:] - levels[0])))
-        is_near = solved & (change < _CHANGE * np.cbrt(kind.rounding))
+        is_near = solved & (change < allowed)
         if is_near.any():
             best = points.take(np.flatnonzero(is_near)[-1:])
         if best is not None and not is_near[-1]:
