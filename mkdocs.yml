@@ -30,6 +30,7 @@ nav:
       - fixed-points.md
       - sweeps.md
       - continuation.md
+      - frequency-response.md
       - design.md
       - fitting.md
       - memories.md

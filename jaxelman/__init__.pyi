@@ -15,6 +15,7 @@ from .dynamics.continuation.continuation import continuation as continuation
 from .dynamics.continuation.delayed.equilibrium import Equilibrium as Equilibrium
 from .dynamics.continuation.diagram import bifurcation_diagram as bifurcation_diagram
 from .dynamics.continuation.locate import locate_bifurcation as locate_bifurcation
+from .dynamics.continuation.waves.response import frequency_response as frequency_response
 from .dynamics.equilibria.equilibria import Equilibria as Equilibria
 from .dynamics.equilibria.equilibria import equilibria as equilibria
 from .dynamics.fixed_points.fixed_points import fixed_points as fixed_points

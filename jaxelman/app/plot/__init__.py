@@ -13,6 +13,7 @@ from .graphs import graph
 from .memories import recall
 from .orbits import multipliers, orbit, orbits
 from .oscillations import oscillation
+from .responses import frequency_response
 from .sweeps import orbit_diagram, regimes
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "equilibria",
     "fit",
     "fixed_points",
+    "frequency_response",
     "graph",
     "multipliers",
     "orbit",

@@ -64,21 +64,21 @@ def branches(
         assert {line.get_linestyle() for line in ax.lines} >= {"-", "--"}
         ```
     """
-    listed, ax = _as_list(branches), axes(ax)
+    listed, ax = as_list(branches), axes(ax)
     names = listed[0].varied
     if names[::-1] == (ax.get_xlabel(), ax.get_ylabel()):
         names = names[::-1]
     handles = _old_handles(ax)
     for number, branch in enumerate(filter(len, listed)):
         x, *y = (
-            _merged(
+            merged(
                 branch, branch.parameters[name], [p.parameters[name] for p in branch.bifurcations]
             )
             for name in names
         )
         y = y[0][:, None] if y else _heights(branch, output, measure)
-        handles |= _draw_lines(ax, branch, x, y, _CURVES.get(branch.kind) or colour(number))
-        handles |= _draw_events(ax, branch, x, y)
+        handles |= draw_lines(ax, branch, x, y, _CURVES.get(branch.kind) or colour(number))
+        handles |= draw_events(ax, branch, x, y)
     upwards = "measure" if measure else listed[0]._kind.height_label.format(output)
     label(ax, names[0], names[1] if len(names) == 2 else upwards)
     for text, handle in handles.items():
@@ -87,20 +87,23 @@ def branches(
     return ax
 
 
-def _draw_lines(ax: Axes, branch: Branch, x: Across, y: Upwards, shade: str) -> dict[str, Line2D]:
+def draw_lines(ax: Axes, branch: Branch, x: Across, y: Upwards, shade: str) -> dict[str, Line2D]:
     counts_after = [point.unstable[1] for point in branch.bifurcations]
-    stable, handles = _merged(branch, branch.unstable, counts_after) == 0, {}
-    changes = np.flatnonzero(np.diff(stable)) + 1
+    stable, handles = merged(branch, branch.unstable, counts_after) == 0, {}
+    points = np.flatnonzero(merged(branch, np.ones(len(branch)), [0] * len(counts_after)))
+    gaps = [] if branch.gap is None else [points[branch.gap]]
+    changes = np.union1d(np.flatnonzero(np.diff(stable)) + 1, gaps).astype(int)
     for first, last in zip([0, *changes], [*changes, len(x)], strict=True):
+        rows = slice(first, last + (last not in gaps))
         word, style, width = ("stable", "-", 1.6) if stable[first] else ("unstable", "--", 1.0)
-        ax.plot(x[first : last + 1], y[first : last + 1], style, c=shade, lw=width)
+        ax.plot(x[rows], y[rows], style, c=shade, lw=width)
         handles[word] = Line2D([], [], linestyle=style, c=GREY)
     if len(branch.varied) == 2:
         return {f"{_words(branch.kind)} curve": Line2D([], [], c=shade)}
     return handles
 
 
-def _draw_events(ax: Axes, branch: Branch, x: Across, y: Upwards) -> dict[str, Line2D]:
+def draw_events(ax: Axes, branch: Branch, x: Across, y: Upwards) -> dict[str, Line2D]:
     handles = {}
     for earlier, point in enumerate(branch.bifurcations):
         row, size = np.add(point.index, earlier), 9 if point.kind == "cusp" else 5
@@ -110,20 +113,20 @@ def _draw_events(ax: Axes, branch: Branch, x: Across, y: Upwards) -> dict[str, L
     return handles
 
 
-def _merged(branch: Branch, at_points: np.ndarray, at_events: list) -> np.ndarray:
+def merged(branch: Branch, at_points: np.ndarray, at_events: list) -> np.ndarray:
     """Values at the points and at the events of a branch, in their order along it."""
     indices = np.array([point.index for point in branch.bifurcations], int)
     return np.insert(at_points, indices, np.reshape(at_events, (-1, *at_points.shape[1:])), 0)
 
 
-def _as_list(branches: object) -> list[Branch]:
+def as_list(branches: object) -> list[Branch]:
     if isinstance(branches, Branch):
         return [branches]
     if not isinstance(branches, Branches | list | tuple):
         raise TypeError(
             f"branches is a {type(branches).__name__}, but a Branch or a list was expected"
         )
-    listed = [branch for item in branches for branch in _as_list(item)]
+    listed = [branch for item in branches for branch in as_list(item)]
     if len(varied := {frozenset(branch.varied) for branch in listed}) != 1:
         raise ValueError(
             f"branches vary {sorted(map(sorted, varied))}, but one set of parameters was expected"
@@ -143,7 +146,7 @@ def _heights(branch: Branch, output: int, measure: Measure | None) -> Upwards:
         rows = heights[..., channel]
         at_events = [branch._kind.heights(point.solution)[..., channel] for point in points]
     # Where a doubled orbit has halved, each value is there twice.
-    return _merged(branch, rows, [np.resize(row, rows.shape[1]) for row in at_events])
+    return merged(branch, rows, [np.resize(row, rows.shape[1]) for row in at_events])
 
 
 def _old_handles(ax: Axes) -> dict:

@@ -24,6 +24,7 @@ _FAILURES = {
     End.diverged: Reason.diverged,
     End.stalled: Reason.stalled,
     End.max_steps: Reason.max_steps_reached,
+    End.not_resolved: Reason.not_resolved,
 }
 _EVENTS_SHOWN = 20
 _FOUND = construct(Result, code=np.zeros((), np.int8))
@@ -42,10 +43,12 @@ class Branch:
         varied: The names of the varied parameters.
         input_period: For orbits, the steps of the input's period. Their own is a multiple of it.
         ends: Why it ends at its first and at its last point: "range", "closed", "merged" into
-            the branch that it is born from, at a "resonance" of a Neimark-Sacker curve, or at a
-            Hopf curve's "bogdanov_takens" point. Failures are "stalled", "diverged", "max_steps"
-            and "no_start".
+            the branch that it is born from, at a "resonance" of a Neimark-Sacker curve, at a
+            Hopf curve's "bogdanov_takens" point, or where a cycle nears an "infinite_period".
+            Failures are "stalled", "diverged", "not_resolved", "max_steps" and "no_start".
         closed: Whether it is a loop. Its last point is then its first.
+        gap: None, unless a frequency response was lost and then found again from its other end.
+            Then it is the number of points in the first piece.
         success: Whether neither end is a failure. If one is, the points so far are kept.
         result: The failure, if any.
 
@@ -67,7 +70,7 @@ class Branch:
         self.kind, self.varied, self.input_period = kind.name, kind.names, kind.input_period
         ends = paths.ends(member)
         self.ends = ends[0].name, ends[1].name
-        self.closed = ends[0] == End.closed
+        self.closed, self.gap = ends[0] == End.closed, None
         reason = next((_FAILURES[end] for end in _FAILURES if end in ends), Reason.success)
         self.success = reason == Reason.success
         self.result = construct(Result, code=np.asarray(reason, np.int8))

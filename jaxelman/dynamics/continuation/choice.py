@@ -6,12 +6,13 @@ from jaxtyping import PyTree
 from ...core.checks import float_dtype
 from .arguments import require_signature
 from .bifurcation import Bifurcation
-from .delayed.entry import EquilibriumFamily
 from .discrete.entry import OrbitFamily
 from .families import AbstractFamily, Build, Fixed, Ranges
+from .waves.entry import WaveFamily
+from .waves.reached import ReachedFamily
 
 # The first that accepts a call takes it.
-_FAMILIES: tuple[type[AbstractFamily], ...] = (EquilibriumFamily, OrbitFamily)
+_FAMILIES: tuple[type[AbstractFamily], ...] = (WaveFamily, ReachedFamily, OrbitFamily)
 # The very end of a range may be an open one, as 1 is for alpha.
 _NEAR_END = 1e-6
 

@@ -104,7 +104,7 @@ def continuation(
     return result
 
 
-def _follow(
+def follow_branches(
     kind: AbstractKind, start: Departure, limits: StepLimits, advance: Callable[..., None]
 ) -> Paths:
     def report(here: Points) -> None:
@@ -123,7 +123,7 @@ def _from_bifurcation(
 ) -> Branch:
     def follow(wide: bool) -> list[Branch]:
         kind, departure = depart_from(point, build, ranges, values, wide)
-        return [Branch(_follow(kind, departure, limits, advance), 0)]
+        return [Branch(follow_branches(kind, departure, limits, advance), 0)]
 
     def follow_wide(_members: Indices | None = None) -> list[Branch]:
         with contextlib.suppress(NoBranchError):  # rounded weights may have broken its symmetry
@@ -146,7 +146,7 @@ def _from_solutions(
     ((name, ends),) = ranges.items()
     first = values.get(name, np.asarray(ends[0]))
     require_within(name, first, ends)
-    shape = _batch_shape({key: value.shape for key, value in values.items()})
+    shape = batch_shape({key: value.shape for key, value in values.items()})
     fixed = {key: value for key, value in values.items() if key != name}
     family = choose_family(build, ranges, fixed, named_hint[1])
 
@@ -159,7 +159,7 @@ def _from_solutions(
     hint = None
     if named_hint[1] is not None:
         key, value, own = family.as_hint(*named_hint)
-        shape = _batch_shape({"at": shape, named_hint[0]: own})
+        shape = batch_shape({"at": shape, named_hint[0]: own})
         hint = Hint(key, jax.tree.map(lambda x: each(x, len(own)), value), (math.prod(shape),))
     p = each(first, first.ndim).astype(float)[:, None]
     fixed = {key: each(value, value.ndim) for key, value in fixed.items()}
@@ -190,7 +190,7 @@ def _follow_members(
     branches = {}
 
     def follow_chunk(chunk: BranchStarts) -> int:
-        paths = _follow(chunk.kind, Departure.both_ways(chunk.solve()), limits, advance)
+        paths = follow_branches(chunk.kind, Departure.both_ways(chunk.solve()), limits, advance)
         for member in chunk.members.tolist():
             branches[member] = Branch(paths, member)
         return len(chunk.members)
@@ -202,7 +202,7 @@ def _follow_members(
     return [branches[member] for member in sorted(branches)]
 
 
-def _batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+def batch_shape(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
     try:
         shape = np.broadcast_shapes(*shapes.values())
     except ValueError:

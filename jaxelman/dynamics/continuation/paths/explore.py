@@ -58,6 +58,10 @@ def explore(
         chain, reasons = follow(kind, firsts, steps, goals, limits, report)
         ends.update(zip(firsts.leg.tolist(), map(End, reasons.tolist()), strict=True))
         findings = search(kind, chain, limits.max_steps)
+        for leg in firsts.leg[reasons == End.merged]:
+            last = chain.take([np.searchsorted(chain.leg, leg, "right") - 1])
+            findings.samples.append(at := kind.merge(last))
+            findings.crossings.append(Crossings(last, at, at, np.ones(1, bool)))
         firsts, gaps = _first_breaks(findings, none)
         steps = gaps / 4
         # What lies beyond a break belongs to another branch.

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Int
 
 from .corners import turn_corners
-from .kinds import AbstractKind, End
+from .kinds import GOING, AbstractKind, End
 from .points import Flags, Indices, Numbers, PathLinks, Points, Vectors, length, peak, take
 
 # The turn in radians and the misfit that a step aims for. It may have this many times as much.
@@ -36,7 +36,6 @@ _BLOW_UP = 30
 _SLOW, _MOST_SLOW_POINTS = 10, 16
 # Where lanes are spare, a leg tries this many steps at once. The prediction reaches no further.
 _MOST_AHEAD = 4
-_GOING = -1
 
 
 class StepLimits(NamedTuple):
@@ -81,7 +80,7 @@ def follow(
     legs = _Legs(np.arange(count), steps, 0 * here.z, zeros == 0, zeros, goals, size, zeros)
     found, ends, end = [firsts], zeros.copy(), _ends_at_bounds(kind, firsts)
     while True:
-        if (over := end != _GOING).any():
+        if (over := end != GOING).any():
             ends[legs.index[over]] = end[over]
             here, legs = here.take(~over), _Legs._make(take(legs, ~over))
         if not here.rows:
@@ -107,14 +106,14 @@ def _advance(
     # Of a leg's steps, those count that come before its first failure and up to its end.
     change = peak(tried.links.chord[:, -varied:] * tried.points.scale[:, -varied:])
     passed = (tried.passed & (change <= limits.max_step)).reshape(ahead, count)
-    passed[1:] &= tried.end.reshape(ahead, count)[:-1] == _GOING
+    passed[1:] &= tried.end.reshape(ahead, count)[:-1] == GOING
     passed = np.logical_and.accumulate(passed)
     keep(tried.points.take(passed.ravel()))
     taken = passed.sum(0)
     moved, last = taken > 0, np.maximum(taken - 1, 0) * count + np.arange(count)
 
     new, link, strain = tried.points.take(last), tried.links.take(last), tried.strain[last]
-    smooth, end = moved & (strain < _LEEWAY), np.where(moved, tried.end[last], _GOING)
+    smooth, end = moved & (strain < _LEEWAY), np.where(moved, tried.end[last], GOING)
     # The link's length in the units of its last point, which are those of the next step.
     stride = length(link.last * new.scale, kind.weights)
     growth = np.minimum(1 / strain, np.where(legs.may_grow, _MOST_GROWTH, 1))
@@ -135,7 +134,7 @@ def _advance(
         end[gives_way] = End.stalled
 
     size, taken = _size(kind, new), legs.taken + taken
-    end[(taken >= limits.max_steps) & (end == _GOING)] = End.max_steps
+    end[(taken >= limits.max_steps) & (end == GOING)] = End.max_steps
     # A leg has diverged if it has grown by most of its digits while its parameters stood still.
     least_size = size * np.where(end == End.stalled, 1 / _BLOW_UP, new.grain**0.75)
     size = np.where(moved & (speed * step > here.coarse), size, legs.size)
@@ -169,7 +168,7 @@ def _attempt(
         reach = (1 + multiple) * step
     reach, guess, normal, pinned, goal = _predict(kind, here, bend, goal, reach)
     new, solved = kind.correct(here, guess, normal, _TOLERANCE * np.minimum(step, 1))
-    end = np.full(here.rows, _GOING)
+    end = kind.ends(new)
     if pinned is not None:
         new.z[pinned] = guess[pinned]
         end = _ends_at_bounds(kind, new)
@@ -237,7 +236,7 @@ def _ends_at_bounds(kind: AbstractKind, points: Points) -> Int[np.ndarray, " cou
     values, heading = (array[:, -len(kind.low) :] for array in (points.z, points.tangent))
     leaves = ((values <= kind.low) & (heading < 0)) | ((values >= kind.high) & (heading > 0))
     at_range = leaves[:, -len(kind.names) :].any(1)
-    return np.where(at_range, End.range, np.where(leaves.any(1), kind.inner_end, _GOING))
+    return np.where(at_range, End.range, np.where(leaves.any(1), kind.inner_end, kind.ends(points)))
 
 
 def _without_noise(kind: AbstractKind, points: Points, diverged: Indices) -> Points:

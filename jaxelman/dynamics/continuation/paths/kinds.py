@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Complex, Float, PyTree
 
-from .points import Flags, Numbers, Points, Vectors
+from .points import Flags, Indices, Numbers, Points, Vectors
 
 # Rounding moves a level by up to this many grains.
 _LEVEL_NOISE = 64
@@ -22,10 +22,15 @@ class End(enum.IntEnum):
     merged = 2
     resonance = 3
     bogdanov_takens = 4
-    stalled = 5
-    diverged = 6
-    max_steps = 7
-    no_start = 8
+    infinite_period = 5
+    stalled = 6
+    diverged = 7
+    max_steps = 8
+    not_resolved = 9
+    no_start = 10
+
+
+GOING = -1  # in place of an `End`
 
 
 class Crossings(NamedTuple):
@@ -168,6 +173,14 @@ class AbstractKind(abc.ABC):
     def level_noise(self, chain: Points) -> Numbers:
         """How far rounding can move a level at each point."""
         return _LEVEL_NOISE * chain.grain
+
+    def ends(self, points: Points) -> Indices:
+        """The `End` of each leg that the equations themselves end at these points, or `GOING`."""
+        return np.full(points.rows, GOING)
+
+    def merge(self, last: Points) -> Points:
+        """Where a leg that `ends` as merged meets the other branch. An event there is its last."""
+        return last
 
     def nearest_copy(self, goal: Vectors, here: Points) -> Vectors:
         """Of the vectors that stand for the same solution as `goal`, the one nearest to `here`."""

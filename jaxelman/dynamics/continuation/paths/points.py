@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Complex, Float, Int
+from jaxtyping import Bool, Complex, Float, Int, Shaped
 
 Vectors = Float[np.ndarray, "count size"]
 Numbers = Float[np.ndarray, " count"]
@@ -48,7 +48,7 @@ class Points(NamedTuple):
     tangent: Vectors
     scale: Vectors
     grain: Numbers
-    memory: Float[np.ndarray, "count ..."]
+    memory: Shaped[np.ndarray, "count ..."]
     exponents: Complex[np.ndarray, "count _"]
     signs: Float[np.ndarray, "count _"]
 

@@ -45,6 +45,11 @@ def depart(
     """Leave `birth` along `least_step`, and against it. None if no branch is found there."""
     with np.errstate(all="ignore"):
         found = [_first_point(kind, birth, sign * least_step) for sign in (1, -1)[: 1 + both_ways]]
+    return depart_to(kind, birth, found)
+
+
+def depart_to(kind: AbstractKind, birth: Points, found: list[Points | None]) -> Departure | None:
+    """Join `birth` to the first points that were found on its one or two sides."""
     legs = [x._replace(leg=x.leg + leg) for leg, x in enumerate(found) if x is not None]
     if not legs:
         return None

@@ -1,0 +1,1 @@
+"""Branches of oscillations, forced or self-sustained, and the frequency response."""
