@@ -1,41 +1,38 @@
-"""What a delayed network's run does in the end: it rests, oscillates or diverges.
+"""What a delayed network's run does in the end: it rests, oscillates, is chaotic or diverges.
 
 This is classification by direct simulation. The last three quarters of a run are compared, neuron
 by neuron, by their highest and lowest values. A run lasts a multiple of its network's own time
 scale, and one that shows no clear regime is repeated at four times the length. A state of rest
 counts only if a run from a nudged copy of it comes back. Otherwise that run decides.
+`swings.py` then looks into the runs that keep swinging.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from ...batching.batches import Batch
-from ...batching.compiling.closures import Closure
 from ...batching.compiling.programs import bounded_jit
 from ...batching.hardware.devices import Indices, MemberArrays, map_members
 from ...batching.hardware.threads import stop_if_cancelled
-from ...core.checks import float_dtype
-from ...core.fields import replace
 from ...core.results import Reason
-from ...models.activations import Activation, Activations, as_activations
-from ...models.delayed import AbstractDelayedNetwork, require_delayed
-from ...models.layer import per_neuron
+from ...models.delayed import AbstractDelayedNetwork
+from ..simulate.problem import InitialValueProblem
 from ..simulate.simulate import simulate
+from ..stability.delayed.exponents import SCALES_FOR_A_SIGN, detect_chaos
 from .attractor import Regime
+from .swings import TIMES, Swing, follow_swings
 
 # The first and the last run, in time scales. The last also spans 256 of the slowest decay's.
 _FIRST_RUN, _LAST_RUN, _LAST_RUN_IN_DECAYS = 64, 4096, 256
 _LENGTHENING = 4
 _MOST_STEPS = 1_000_000  # of a run whose length we chose: some tens of seconds for a tile
 _STEPS_IF_GIVEN = 10_000_000
-_TIMES_A_QUARTER = 256  # these find a sine's extremes to 1e-4
+_TIMES_A_QUARTER = TIMES // 3  # these find a sine's extremes to 1e-4
 # Ten times `simulate`'s tolerance. A neuron that moves by less, on its own scale, is at rest.
 _NOISE = {"float64": 1e-5, "float32": 1e-4}
 _NUDGE = 100  # in units of the noise, as is the least swing of an oscillation
@@ -58,49 +55,7 @@ class DelayedAttractor(NamedTuple):
     regime: Int[np.ndarray, " members"]
     end: Float[np.ndarray, "members n"]
     amplitude: Float[np.ndarray, "members n"]
-
-
-class InitialValueProblem(eqx.Module):
-    """One delayed network and its history, with the user's functions traced, as `jit` needs."""
-
-    linear_part: AbstractDelayedNetwork  # with built-in activations only
-    activation: Closure | None
-    history: Float[Array, " n"] | Closure
-
-    @classmethod
-    def of(cls, network: AbstractDelayedNetwork, history: ArrayLike | Sequence | Callable) -> Self:
-        require_delayed(network)
-        size, dtype, activation = network.size, float_dtype(network, history), None
-        if not network.activation.is_built_in:
-            activation = Closure.trace(network.activation, jax.ShapeDtypeStruct((size,), dtype))
-            network = replace(network, activation=as_activations("activation", "identity", size))
-
-        def state(value: ArrayLike | Sequence) -> Array:
-            state = per_neuron("history", value, size, dtype)
-            if state.ndim > 1:
-                axes = state.shape[:-1]
-                raise ValueError(f"history is a batch of shape {axes}, but one member was expected")
-            return state
-
-        if not callable(history):
-            return cls(network, activation, state(history))
-        time = jax.ShapeDtypeStruct((), dtype)
-        return cls(network, activation, Closure.trace(lambda t: state(history(t)), time))
-
-    @property
-    def network(self) -> AbstractDelayedNetwork:
-        if self.activation is None:
-            return self.linear_part
-        layer = Activation("traced", functools.partial(Closure.__call__, self.activation))
-        choice = self.linear_part.activation.choice
-        return replace(self.linear_part, activation=Activations((layer,), choice))
-
-    @property
-    def start(self) -> Float[Array, " n"]:
-        """The state at time 0."""
-        if isinstance(self.history, Closure):
-            return self.history(np.zeros((), self.history.result_shapes.dtype))
-        return self.history
+    frequency: Float[np.ndarray, " members"]
 
 
 class _TimeScales(NamedTuple):
@@ -146,23 +101,83 @@ def follow_delayed(
     """
     scales = map_members(lambda arrays: _time_scales(build(arrays)), batch, members)
     search = _DelayedSearch(scales, duration)
-    waiting = np.arange(len(members)) < wanted
+    runs = _DelayedRuns(build, batch, members, search, duration)
+    waiting, swings = np.arange(len(members)) < wanted, {}
     while waiting.any():
         # Neighbours in a tile take their steps together, so runs of one length go together.
         length = search.lengths[waiting].min()
         group = np.flatnonzero(waiting & (search.lengths == length))
         group = group[np.argsort(scales.typical[group], kind="stable")]
-        work = length / scales.fastest[group].min() * scales.start.shape[1] ** 2
-        is_large = 2 * len(group) > _LARGE_PIECE and work < _SHORT_RUN
-        size = _LARGE_PIECE if is_large else min(_SMALL_PIECE, len(members))
-        piece, padded = group[:size], np.resize(group, size)
-        stop_if_cancelled()
-        most_steps = _MOST_STEPS if duration is None else _STEPS_IF_GIVEN
-        seen = _observe(build, batch, members[padded], search.nudged(padded), length, most_steps)
-        finished = piece[search.update(piece, _Observed(*(part[: len(piece)] for part in seen)))]
-        waiting[finished] = False
+        seen = runs.observe(group, length)
+        piece = group[: len(seen.code)]
+        is_finished = search.update(piece, seen)
+        waiting[piece[is_finished]] = False
+        for row in np.flatnonzero(is_finished):
+            place = piece[row]
+            if search.regime[place] == Regime.oscillating:
+                scale, last = float(search.scale[place]), float(search.last[place])
+                swings[place] = Swing(scale, length, last, seen.noise[row])
+            elif search.regime[place] == Regime.unresolved and search.is_irregular[place]:
+                is_chaotic = runs.is_chaotic(place, 0)
+                search.regime[place] = Regime.chaotic if is_chaotic else Regime.unresolved
+        finished = piece[is_finished & (search.regime[piece] != Regime.oscillating)]
         if len(finished):
             yield members[finished], search.attractors(finished)
+    for finished, is_chaotic, frequencies in follow_swings(swings, runs.record, runs.is_chaotic):
+        search.regime[finished[is_chaotic]] = Regime.chaotic
+        search.frequency[finished] = frequencies
+        yield members[finished], search.attractors(finished)
+
+
+class _DelayedRuns(NamedTuple):
+    """Runs a chunk's members, given their places in it. Of a group it runs only the first piece."""
+
+    build: Callable[[MemberArrays], InitialValueProblem]
+    batch: Batch
+    members: Indices
+    search: "_DelayedSearch"
+    duration: float | None
+
+    def observe(self, group: Indices, length: float) -> _Observed:
+        # Uneven times cannot fall in step with an oscillation. Each quarter's last one is its end.
+        shares = np.sort(1 - np.arange(_TIMES_A_QUARTER) * _GOLDEN % 1)
+        ts = (length / 4 * (np.arange(1, 4)[:, None] + shares)).ravel()
+        return self._simulate(group, ts, _summary)
+
+    def record(self, group: Indices, ts: np.ndarray) -> Float[np.ndarray, "piece times n"]:
+        return self._simulate(group, ts, lambda problem, ys, code: ys)
+
+    def is_chaotic(self, place: int, least_duration: float) -> bool:
+        """The test takes one member at a time anyway, so none is padded."""
+        usual = SCALES_FOR_A_SIGN * self.search.scale[place]
+        duration = max(least_duration, self.duration or 0)
+        duration = np.array([duration if duration > usual else np.nan], self.search.dtype)
+
+        def test(arrays: MemberArrays, nudged: Array, duration: Array) -> Array:
+            problem = self.build(arrays)
+            history = problem.history_or(nudged)
+            return detect_chaos(problem.network, history, duration=duration).is_chaotic
+
+        piece = np.array([place])
+        nudged = self.search.nudged(piece)
+        return map_members(test, self.batch, self.members[piece], nudged, duration).item()
+
+    def _simulate(self, group: Indices, ts: np.ndarray, summary: Callable) -> PyTree:
+        work = ts[-1] / self.search.fastest[group].min() * self.search.start.shape[1] ** 2
+        is_large = 2 * len(group) > _LARGE_PIECE and work < _SHORT_RUN and len(ts) == TIMES
+        padded = np.resize(
+            group, _LARGE_PIECE if is_large else min(_SMALL_PIECE, len(self.members))
+        )
+        most_steps = _MOST_STEPS if self.duration is None else _STEPS_IF_GIVEN
+
+        def run(arrays: MemberArrays, nudged: Array) -> PyTree:
+            problem = self.build(arrays)
+            run = simulate(problem.network, problem.history_or(nudged), ts, max_steps=most_steps)
+            return summary(problem, run.ys, run.result.code)
+
+        stop_if_cancelled()
+        answers = map_members(run, self.batch, self.members[padded], self.search.nudged(padded))
+        return jax.tree.map(lambda part: part[: len(group)], answers)
 
 
 class _DelayedSearch:
@@ -177,16 +192,20 @@ class _DelayedSearch:
             self.lengths = self.last = np.full(len(self.scale), float(duration))
         self.regime = np.full(len(self.scale), Regime.unresolved, np.int8)
         self.end, self.amplitude, self.nudge = np.full((3, *scales.start.shape), np.nan)
+        self.is_irregular = np.zeros(len(self.scale), bool)
         self.rest = self.end.copy()  # where a run came to rest, if one did
-        self.start, self.dtype = scales.start, scales.start.dtype
+        self.frequency = np.full(len(self.scale), np.nan)
+        self.start, self.fastest, self.dtype = scales.start, scales.fastest, scales.start.dtype
 
     def nudged(self, piece: Indices) -> Float[np.ndarray, "members n"]:
         """The constant history of the next run, or NaN for the member's own."""
         return (self.rest[piece] + self.nudge[piece]).astype(self.dtype)
 
     def attractors(self, piece: Indices) -> DelayedAttractor:
-        end, amplitude = (values[piece].astype(self.dtype) for values in (self.end, self.amplitude))
-        return DelayedAttractor(self.regime[piece], end, amplitude)
+        columns = (
+            each[piece].astype(self.dtype) for each in (self.end, self.amplitude, self.frequency)
+        )
+        return DelayedAttractor(self.regime[piece], *columns)
 
     @np.errstate(all="ignore")  # a failed run is NaN, and passes no test
     def update(self, piece: Indices, seen: _Observed) -> Bool[np.ndarray, " members"]:
@@ -219,6 +238,7 @@ class _DelayedSearch:
         is_news = has_overflowed | ~has_failed
         self.end[piece[is_news]] = end[is_news]
         self.amplitude[piece[is_news]] = seen.swing[is_news, -1] / 2
+        self.is_irregular[piece[is_news]] = _is_irregular(seen)[is_news]
 
         to_nudge = at_rest & ~was_nudged
         # Unequal entries, so that a symmetric network leaves its diagonal.
@@ -249,31 +269,12 @@ def _runs_away(seen: _Observed) -> np.ndarray:
     return (keeps_pace & (size[:, -1] > _RUNAWAY * seen.bound)).any(1)
 
 
-def _observe(
-    build: Callable[[MemberArrays], InitialValueProblem],
-    batch: Batch,
-    members: Indices,
-    nudged: Float[np.ndarray, "members n"],
-    length: float,
-    most_steps: int,
-) -> _Observed:
-    # Uneven times cannot fall in step with an oscillation. Each quarter's last one is its end.
-    shares = np.sort(1 - np.arange(_TIMES_A_QUARTER) * _GOLDEN % 1)
-    ts = (length / 4 * (np.arange(1, 4)[:, None] + shares)).ravel()
-
-    def run(arrays: MemberArrays, nudged: Array) -> _Observed:
-        problem = build(arrays)
-        history = functools.partial(_history, problem, nudged)
-        history = history if isinstance(problem.history, Closure) else history(None)
-        run = simulate(problem.network, history, ts, max_steps=most_steps)
-        return _summary(problem, run.ys, run.result.code)
-
-    return map_members(run, batch, members, nudged)
-
-
-def _history(problem: InitialValueProblem, nudged: Array, t: Array | None) -> Array:
-    own = problem.history(t) if isinstance(problem.history, Closure) else problem.history
-    return jnp.where(jnp.isnan(nudged), own, nudged)
+def _is_irregular(seen: _Observed) -> np.ndarray:
+    """Whether some neuron swings, with extremes that go back and forth, as in chaos they do."""
+    rises, falls = np.diff(seen.high, axis=1), -np.diff(seen.low, axis=1)
+    outwards = np.concatenate([rises, falls], 1)
+    is_mixed = (outwards.min(1) < 0) & (outwards.max(1) > 0)
+    return (is_mixed & (seen.swing[:, -1] > _LEAST_SWING * seen.noise)).any(1)
 
 
 @bounded_jit()

@@ -35,21 +35,21 @@ def drafts(
 
     A longer one must fit twice as well as all before it.
     """
-    times, signal = recording.times, _signal(recording)
+    times, signal = recording.times, signal_of(recording)
     if input_period:
         most = int(np.clip(np.ptp(times) / input_period / 2, 1, _MOST_MULTIPLE))
-        trials = _folded(times, signal, 2 * np.pi / input_period / np.arange(1, most + 1))
+        trials = folded(times, signal, 2 * np.pi / input_period / np.arange(1, most + 1))
     elif is_discrete:
-        trials = _folded(times, signal, _fundamentals(strongest_frequency(signal)))
+        trials = folded(times, signal, fundamentals(strongest_frequency(signal)))
     else:
-        trials = _returns(signal, times[1] - times[0])
+        trials = returns(signal, times[1] - times[0])
     for frequency, misfit in trials:
         if misfit < worst:
             worst = misfit / 2
             yield _joined(recording, frequency, is_discrete or bool(input_period))
 
 
-def _signal(recording: Recording) -> Signal:
+def signal_of(recording: Recording) -> Signal:
     signal = (recording.states - recording.states.mean(0)) / recording.units
     size = signal.shape[1]
     signal = signal @ first_vectors(size, _CHANNELS) if size > _CHANNELS else signal
@@ -68,7 +68,7 @@ def _joined(recording: Recording, frequency: float, is_folded: bool) -> Curve:
     return curve.resolved_to(curve.harmonics_needed(3 * scatter + _FAINT * recording.units) + 1)
 
 
-def _folded(times: np.ndarray, signal: Signal, frequencies: Iterable[float]) -> Iterator[Trial]:
+def folded(times: np.ndarray, signal: Signal, frequencies: Iterable[float]) -> Iterator[Trial]:
     for frequency in frequencies:
         turns = times * frequency / (2 * np.pi) % 1
         order = np.argsort(turns)
@@ -80,20 +80,31 @@ def _folded(times: np.ndarray, signal: Signal, frequencies: Iterable[float]) -> 
 
 
 def strongest_frequency(signal: Signal) -> float:
-    """The highest peak of the spectrum, in radians a sample.
+    """The highest peak of the spectrum, in radians a sample."""
+    points = 4 * len(signal)
+    peak = 1 + power_spectrum(signal, points)[1:].argmax()
+    return refined_frequency(signal, 2 * np.pi * peak / points)
 
-    It is refined by how far the phase of a weighted Birkhoff average turns from one half of the
-    record to the other, which is exact to many digits.
+
+def power_spectrum(signal: Signal, points: int) -> Float[np.ndarray, " _"]:
+    """At the multiples of `2π / points` from 0 to π."""
+    spectrum = np.fft.rfft(birkhoff_weights(len(signal)) * signal.T, points)
+    return (spectrum.real**2 + spectrum.imag**2).sum(0)
+
+
+def refined_frequency(signal: Signal, frequency: float) -> float:
+    """That of the nearest line of the spectrum, to many digits.
+
+    It follows from how far the phase of a weighted Birkhoff average turns from one half of the
+    record to the other.
     """
-    count, half = len(signal), len(signal) // 2
-    spectrum = np.fft.rfft(birkhoff_weights(count)[:, None] * signal, 4 * count, axis=0)
-    frequency = 2 * np.pi * (1 + np.square(abs(spectrum[1:])).sum(1).argmax()) / (4 * count)
+    half = len(signal) // 2
     modes = birkhoff_weights(half) * np.exp(-1j * frequency * np.arange(half))
     turn = np.vdot(modes @ signal[:half], modes @ signal[half : 2 * half])
     return frequency + float(np.angle(turn * np.exp(-1j * frequency * half))) / half
 
 
-def _fundamentals(strongest: float) -> Iterator[float]:
+def fundamentals(strongest: float) -> Iterator[float]:
     """The frequencies up to π of which it may be a harmonic. Whole steps hide any whole turns."""
     for harmonic in range(1, _HIGHEST_STRONGEST + 1):
         for turns in range(harmonic):
@@ -106,7 +117,7 @@ def aliased(frequency: float) -> float:
     return abs(math.remainder(frequency, 2 * np.pi))
 
 
-def _returns(signal: Signal, spacing: float) -> Iterator[Trial]:
+def returns(signal: Signal, spacing: float) -> Iterator[Trial]:
     """The lags at which the last third of a record is closest to what came before."""
     count, length = len(signal), len(signal) // 3
     signal = signal[::-1]

@@ -26,7 +26,7 @@ from ...batching.compiling.programs import program, signature
 from ...core.fields import member_field
 from ...models.base import AbstractNetwork, flatten_state
 from ..arguments import state_size
-from ..attractors.delayed import InitialValueProblem
+from ..simulate.problem import InitialValueProblem
 from ..system import flat_step
 from .curve import Coefficients, Curve, namespace, to_coefficients
 

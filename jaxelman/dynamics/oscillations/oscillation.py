@@ -20,7 +20,7 @@ from ...models.delayed import AbstractDelayedNetwork
 from ...models.layer import per_neuron
 from ...models.traced import trace_network
 from ..arguments import NetworkLike, as_network, as_start, state_size
-from ..attractors.delayed import InitialValueProblem
+from ..simulate.problem import InitialValueProblem
 from .collocation import Collocation
 from .curve import usable_harmonics
 from .equations import AbstractWaveEquation, DelayEquation, MapEquation

@@ -22,8 +22,8 @@ from ...batching.hardware.devices import MemberArrays
 from ...core.checks import float_dtype
 from ...core.internals import is_reentrant
 from ...dynamics.arguments import NetworkLike, as_network, state_size
-from ...dynamics.attractors.delayed import InitialValueProblem
 from ...dynamics.attractors.starts import random_starts
+from ...dynamics.simulate.problem import InitialValueProblem
 from ...dynamics.system import flat_step
 from ...models.base import AbstractNetwork, flatten_state
 from ...models.delayed import AbstractDelayedNetwork

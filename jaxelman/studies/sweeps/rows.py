@@ -18,10 +18,12 @@ from ...batching.compiling.programs import bounded_jit
 from ...batching.hardware.devices import Answers, Indices, MemberArrays, map_members
 from ...batching.jobs import Cost
 from ...batching.tiles import own_bytes
-from ...dynamics.attractors.attractor import Attractor
-from ...dynamics.attractors.delayed import InitialValueProblem, follow_delayed
+from ...dynamics.attractors.attractor import Attractor, Regime
+from ...dynamics.attractors.delayed import follow_delayed
 from ...dynamics.attractors.merging import attractor_labels
 from ...dynamics.attractors.regimes import follow
+from ...dynamics.attractors.rotation import rotation_frequencies
+from ...dynamics.simulate.problem import InitialValueProblem
 from .members import SweepMembers
 from .options import SweepOptions
 from .recipe import Columns, Recipe, refuse_names
@@ -36,14 +38,23 @@ _LEAST_PERIODS = 128  # of a transient
 # `follow_delayed` yields rows as they finish, so a chunk's cost only has to bound its size.
 _DELAYED_FLOPS = 2**22
 _MEASURED_AT_ONCE = 32  # delayed members, which finish a few at a time
+# Quasiperiodic members are recorded together, up to this many, and this many flops a step.
+_RECORDED_AT_ONCE, _RECORDED_FLOPS = 32, 2**15
 
 
 class AbstractRows(abc.ABC):
-    """The rows of one sweep."""
+    """The rows of one sweep.
+
+    Attributes:
+        frequency: The name of that column. It gives way to a parameter or a measure of that name.
+    """
 
     def __init__(self, members: SweepMembers, options: SweepOptions, recipe: Recipe):
         self.members, self.options, self.recipe = members, options, recipe
         self.survey = recipe.survey()
+        self.frequency = "frequency"
+        while self.frequency in {*members.coords, *recipe.further_types}:
+            self.frequency = f"run_{self.frequency}"
         if taken := recipe.further_types.keys() & self.own_types.keys():
             refuse_names(taken)
 
@@ -62,7 +73,8 @@ class AbstractRows(abc.ABC):
 
     @property
     def types(self) -> Types:
-        return self.own_types | self.recipe.further_types
+        frequency = {self.frequency: jax.ShapeDtypeStruct((), self.recipe.state.dtype)}
+        return self.own_types | frequency | self.recipe.further_types
 
     @property
     def cost_is_guess(self) -> bool:
@@ -113,16 +125,31 @@ class _DiscreteRows(AbstractRows):
 
     def compute(self, size: int, chunk: range) -> Iterator[tuple[Indices, Answers]]:
         members = self._padded(size, chunk)
-        rows = map_members(self._row, self.members.batch, members)
-        yield members[: len(chunk)], {name: column[: len(chunk)] for name, column in rows.items()}
+        found = members, *map_members(self._row, self.members.batch, members)
+        members, rows, ends = jax.tree.map(lambda column: column[: len(chunk)], found)
+        frequencies = np.full(len(chunk), np.nan, ends.dtype)
+        if (turns := rows["regime"] == Regime.quasiperiodic).any():
+            frequencies[turns] = self._frequencies(size, members[turns], ends[turns])
+        yield members, rows | {self.frequency: frequencies}
 
-    def _row(self, arrays: MemberArrays) -> Columns:
+    def _frequencies(self, size: int, members: Indices, ends: np.ndarray) -> np.ndarray:
+        def build(arrays: MemberArrays) -> tuple:
+            built = self.recipe.build(arrays)
+            return built["network"], built["inputs"]
+
+        period = self.recipe.argument_types["inputs"].shape[0]
+        width = min(
+            size, _RECORDED_AT_ONCE, int(_RECORDED_FLOPS // (self.survey.step.flops + 1)) + 1
+        )
+        return rotation_frequencies(build, self.members.batch, members, ends, period, width)
+
+    def _row(self, arrays: MemberArrays) -> tuple[Columns, Float[Array, "2 n"]]:
         built = self.recipe.build(arrays)
         network, inputs = built["network"], built["inputs"]
         attractors = follow(network, inputs, built["starts"], self.options.transient)
         labels = attractor_labels(network, inputs, attractors) if self.options.starts else None
-        columns, state = _attractor_columns(len(inputs), attractors, labels)
-        return columns | self.recipe.further(arrays, state)
+        columns, state, end = _attractor_columns(len(inputs), attractors, labels)
+        return columns | self.recipe.further(arrays, state), end
 
 
 class _DelayedRows(AbstractRows):
@@ -141,7 +168,7 @@ class _DelayedRows(AbstractRows):
         batch, members = self.members.batch, self._padded(size, chunk)
         for done, found in follow_delayed(build, batch, members, len(chunk), self.options.duration):
             rows = {"regime": found.regime, "end": found.end, "output_amplitude": found.amplitude}
-            yield done, rows | self._measure(done, found.end)
+            yield done, rows | {self.frequency: found.frequency} | self._measure(done, found.end)
 
     def _measure(self, members: Indices, ends: Float[np.ndarray, "members n"]) -> Answers:
         if not self.recipe.further_types:
@@ -169,8 +196,8 @@ def _bytes(types: PyTree[jax.ShapeDtypeStruct]) -> int:
 @bounded_jit(static=1)
 def _attractor_columns(
     period: int, found: Attractor, labels: Int[Array, " runs"] | None
-) -> tuple[Columns, Float[Array, " n"]]:
-    """The columns and the state of the run from rest, which is the first if there are several."""
+) -> tuple[Columns, Float[Array, " n"], Float[Array, "2 n"]]:
+    """The columns, the state, and the state with its scales, of the first run, from rest."""
     columns = {}
     if labels is not None:
         is_first = labels == jnp.arange(len(labels))
@@ -183,4 +210,4 @@ def _attractor_columns(
         "residual": found.residual,
         "output_amplitude": found.amplitude,
     }
-    return columns, found.state
+    return columns, found.state, jnp.stack([found.state, found.scales])

@@ -3,6 +3,10 @@
 The group's attribute `jaxelman_sweep` holds the format, the sweep's digest and the blocks. Since
 format 2 it also lists the table's axes and variables, with the folder of each, and the array
 `jaxelman/checksum` has an entry for each row. A row is shown only if it passes that check.
+
+Format 3 adds the variable `frequency`, and tells delayed chaos from `oscillating`. Resuming an
+older store computes the rows again that this concerns. Its new checksums get an array of their own,
+which the attribute names, so the store stays whole if that is interrupted.
 """
 
 import contextlib
@@ -20,6 +24,7 @@ import zarr
 from zarr.errors import ContainsGroupError
 
 from ...batching.hardware.devices import Indices, is_first_host, wait_for_hosts
+from ...dynamics.attractors.attractor import Regime
 from . import format_1
 from .arrays import DAMAGE, has_file, open_array, read_axis, read_block, require_array, write_axis
 from .blocks import Block, Blocks
@@ -27,10 +32,10 @@ from .checksums import Rows, checksums
 from .rows import AbstractRows
 from .table import PENDING, as_dataset, missing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MARK = "jaxelman_sweep"
 _OWN_GROUP = "jaxelman"
-_CHECKSUM = f"{_OWN_GROUP}/checksum"
+_CHECKSUM, _UPGRADED_CHECKSUM = f"{_OWN_GROUP}/checksum", f"{_OWN_GROUP}/checksum_3"
 _SECONDS_BETWEEN_SAVES = 1.0  # of blocks that are not finished yet
 _LONGEST_FOLDER = 60  # signs: file systems allow 255 bytes
 # What a folder may hold and still count as empty: a file system's own, and Zarr's unfinished files.
@@ -80,21 +85,26 @@ class Store:
         self.path, self.table = Path(path).expanduser().resolve(), table
         digest = rows.digest()
         if is_first_host() and _is_vacant(self.path):
-            mark = _new_mark(table, digest, blocks)
+            mark = _new_mark(table, digest, blocks, {})
             with contextlib.suppress(ContainsGroupError):  # another start was sooner
                 zarr.create_group(self.path, attributes={_MARK: mark}, zarr_format=3)
         wait_for_hosts()
-        self.mark = _read_mark(self.path)
-        is_old = self.mark["format"] == 1
-        self._require(format_1.digest(rows.members, rows.options) if is_old else digest)
-        self.blocks = _blocks(self.mark)
-        _read_rows(self.path, self.mark, table, is_resumed=True)
+        self.mark: Mark = _read_mark(self.path)
+        version = self.mark["format"]
+        self._require(format_1.digest(rows.members, rows.options) if version == 1 else digest)
+        self.blocks, is_old = _blocks(self.mark), version < FORMAT_VERSION
+        if is_old:
+            self._read_old_rows(rows.frequency)
+        else:
+            _read_rows(self.path, self.mark, table, is_resumed=True)
         wait_for_hosts()
         self._each = list(self.blocks.each())
         self._firsts = [block.members.start for block in self._each]
         self._unsaved: set[int] = set()
         self._last_save = time.monotonic()
-        self.mark |= {"format": FORMAT_VERSION, "digest": digest}
+        if is_old:
+            new = _new_mark(table, digest, self.blocks, self.mark["folders"])
+            self.mark = new | {"checksum": _UPGRADED_CHECKSUM}
         if is_first_host():
             self._arrays = self._repair()
         if is_first_host() and is_old:
@@ -121,17 +131,25 @@ class Store:
     def _write(self, block: Block) -> None:
         sums = checksums(_rows(self.table, block), self.mark["digest"])
         shape = self.table["regime"].data[block.box].shape
-        self._arrays[_CHECKSUM][block.box] = sums.reshape(shape)
+        self._arrays[self.mark["checksum"]][block.box] = sums.reshape(shape)
         # Each file is written atomically. The regime goes last for readers that check no sums.
         for name in sorted(self.mark["variables"], key="regime".__eq__):
             self._arrays[self.mark["folders"][name]][block.box] = self.table[name].data[block.box]
 
+    def _read_old_rows(self, frequency: str) -> None:
+        """Copy those rows of an older format that would be the same today."""
+        self.mark["variables"].pop(frequency, None)  # left by an upgrade that was interrupted
+        _read_rows(self.path, self.mark, self.table.drop_vars(frequency), is_resumed=True)
+        stale = np.isin(self.table["regime"].data, [Regime.quasiperiodic, Regime.oscillating])
+        for name, variable in self.table.data_vars.items():
+            variable.data[stale] = missing(str(name), variable.dtype)
+
     def _upgrade(self) -> None:
-        """Give the rows of format 1 their checksums. The mark changes last."""
+        """Write the rows of an older format with their new checksums. The mark changes last."""
         for block in self._each:
             if (self.table["regime"].data[block.box] != PENDING).any():
                 self._write(block)
-        zarr.open_group(self.path, mode="r+").attrs[_MARK] = self.mark | {"versions": _versions()}
+        zarr.open_group(self.path, mode="r+").attrs[_MARK] = self.mark
 
     def _require(self, digest: str) -> None:
         if self.mark["digest"] != digest:
@@ -149,7 +167,8 @@ class Store:
         for name, axis in self.table.coords.items():
             if _read_axis(self.path, self.mark, str(name)) is None:
                 write_axis(self.path, folders[name], axis.values)
-        arrays = {_CHECKSUM: self._array(_CHECKSUM, shape=shape, dtype=np.uint32)}
+        checksum = self.mark["checksum"]
+        arrays = {checksum: self._array(checksum, shape=shape, dtype=np.uint32)}
         for name, variable in self.table.data_vars.items():
             arrays[folders[name]] = self._array(
                 folders[name],
@@ -180,7 +199,7 @@ def _blocks(mark: Mark) -> Blocks:
     return Blocks(tuple(mark["shape"]), tuple(mark["box"]))
 
 
-def _new_mark(table: xr.Dataset, digest: str, blocks: Blocks) -> Mark:
+def _new_mark(table: xr.Dataset, digest: str, blocks: Blocks, folders: dict[str, str]) -> Mark:
     rank = len(blocks.shape)
     return {
         "format": FORMAT_VERSION,
@@ -191,18 +210,19 @@ def _new_mark(table: xr.Dataset, digest: str, blocks: Blocks) -> Mark:
             name: [variable.dims, variable.shape[rank:], variable.dtype.name]
             for name, variable in table.data_vars.items()
         },
-        "folders": _folders(map(str, [*table.data_vars, *table.sizes])),
+        "folders": _folders(map(str, [*table.data_vars, *table.sizes]), folders),
+        "checksum": _CHECKSUM,
     }
 
 
-def _folders(names: Iterable[str]) -> dict[str, str]:
+def _folders(names: Iterable[str], known: dict[str, str]) -> dict[str, str]:
     """A folder for each name that any file system can hold. Ordinary names stay as they are."""
 
     def escaped(match: re.Match) -> str:
         return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
 
-    folders, taken = {}, {"", _OWN_GROUP, "zarr.json"}
-    for name in dict.fromkeys(names):
+    folders, taken = dict(known), {"", _OWN_GROUP, "zarr.json", *map(str.casefold, known.values())}
+    for name in dict.fromkeys(name for name in names if name not in known):
         folder = re.sub(r'[\x00-\x1f/\\:*?"<>|%\ud800-\udfff]|^[.]|^_(?=_)|[. ]$', escaped, name)
         folder = folder[:_LONGEST_FOLDER]
         while folder.casefold() in taken:  # Windows and macOS take A and a for one folder
@@ -253,7 +273,7 @@ def _read_rows(path: Path, mark: Mark, table: xr.Dataset, is_resumed: bool = Fal
     """Copy the whole rows into a table of pending ones. A resumed sweep redoes doubtful ones."""
     folders = {name: mark["folders"][name] for name in mark["variables"]}
     arrays = {name: open_array(path / folder) for name, folder in folders.items()}
-    sums = open_array(path / _CHECKSUM)
+    sums = open_array(path / mark.get("checksum", _CHECKSUM))
     for block in _blocks(mark).each():
         if not has_file(path / "regime", block, len(block.place)):
             continue

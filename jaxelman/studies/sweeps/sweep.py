@@ -58,12 +58,14 @@ def sweep(
         - `regime`: "periodic", "subharmonic", "quasiperiodic", "chaotic", "diverged" or
             "unresolved".
         - `period`: The orbit's steps, a multiple of N, or 0 if there is no orbit.
+        - `frequency`: That of a quasiperiodic run in radians a step, and otherwise NaN.
         - `exponent`: The leading Floquet or Lyapunov exponent, per step.
         - `residual`: How nearly the orbit closes.
         - `output_amplitude`: Half the range of each output.
 
-        For delayed networks, `regime` is "equilibrium", "oscillating", "diverged" or "unresolved".
-        With it come `end`, the last state, and each neuron's `output_amplitude` before it.
+        For delayed networks, `regime` is "equilibrium", "oscillating", "chaotic", "diverged" or
+        "unresolved". With it come `end`, the last state, each neuron's `output_amplitude` before
+        it, and the angular `frequency` of an oscillating run.
 
     Example:
         ```python

@@ -13,7 +13,7 @@ from ...dynamics.attractors.attractor import Regime
 PENDING = -1
 _AXES = {"output_amplitude": ("output",), "samples": ("sample", "output"), "end": ("output",)}
 _NAMES = np.array([*Regime.__members__, "pending"], object)
-_ORDER = "regime", "period", "exponent", "residual", "output_amplitude"
+_ORDER = "regime", "period", "frequency", "exponent", "residual", "output_amplitude"
 
 
 def empty_table(

@@ -4,6 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxelman as je
+from tests.dynamics.stability import chaotic_networks as chaotic
 
 HOPF = 2 * np.pi / 3**1.5  # the delay at which x' = -x - 2 tanh x(t - delay) starts to oscillate
 ROOT = 1.915008048  # of x = 2 tanh x
@@ -24,6 +25,8 @@ NEURONS = {
     "integrator": (0, 1, 0, 0, 0.5, "equilibrium"),
     "drift": (0, 1, 0, 0.1, 0.5, "diverged"),
 }
+# By collocation.
+PERIODS = {"on an unstable focus": 5.4707468, "fast neuron": 5.4707468e-3, "long delay": 201.68353}
 
 
 def sweep(cases, **options):
@@ -42,6 +45,9 @@ def test_each_run_is_as_long_as_its_network_needs(precision):
     assert_allclose(amplitudes, ROOT, atol=1e-3)
     ends = table.end.sel(case=["slow neuron", "on a saddle", "on a stable rest", "integrator"])
     assert_allclose(ends[:, 0], [ROOT, ROOT, 0, 0.5], atol=1e-3)
+    assert (table.frequency.notnull() == (table.regime == "oscillating")).all()
+    periods = 2 * np.pi / table.frequency.sel(case=[*PERIODS])
+    assert_allclose(periods, [*PERIODS.values()], rtol=3e-5)
 
 
 def test_a_given_duration_that_is_too_short_resolves_nothing():
@@ -71,3 +77,31 @@ def test_each_neuron_is_judged_on_its_own_scale(float32):
     assert table.regime.values.tolist() == [["equilibrium", "oscillating"]] * 3
     assert_allclose(table.output_amplitude[:, 1, 1] / table.scale, ROOT, rtol=2e-3)
     assert_allclose(table.measure, 1e5, rtol=1e-4)
+
+
+@pytest.mark.thorough
+def test_mackey_glass_doubles_its_period_and_becomes_chaotic(float32):
+    # At 13.2 it nears its cycle from alternate sides, and at 13.4 the cycle has just doubled.
+    delays = np.array([10, 13.2, 13.4, 16, 16.4, 17, 30])
+    table = je.sweep(chaotic.mackey_glass(delays[:, None, None]), [0.9])
+    assert list(table.regime.values) == ["oscillating"] * 5 + ["chaotic"] * 2
+    by_collocation = [31.16544, 39.08351, 79.3865, 191.6458, 390.9299, np.nan, np.nan]
+    assert_allclose(2 * np.pi / table.frequency, by_collocation, rtol=2e-5)
+
+
+@pytest.mark.thorough
+def test_a_chaotic_mam_and_a_given_duration(float32):
+    assert je.sweep(chaotic.mam(), [[0.1] * 9], duration=300).regime == "chaotic"
+
+
+@pytest.mark.thorough
+def test_a_fast_wave_beside_a_slow_link_and_two_waves_at_once(float32):
+    # The first neuron drives the second, or the two swing apart at unrelated frequencies.
+    W = [[[-2, 0], [1, 0]], [[-2, 0], [0, -2 * 2**0.5]]]
+    delays = [[[2, 0], [100, 0]], [[2, 0], [0, 2**0.5]]]
+    networks = je.DelayedNetwork.from_weights(W, delays, [[1, 1], [1, 2**0.5]])
+    table = je.sweep(networks, [0.5, 0.5])
+    assert (table.regime == "oscillating").all()
+    ratios = table.frequency.values * PERIODS["on an unstable focus"] / (2 * np.pi)
+    assert_allclose(ratios[0], 1, rtol=3e-5)
+    assert np.isclose(ratios[1], [1, 2**0.5], rtol=1e-3).any()

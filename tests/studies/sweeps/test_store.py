@@ -115,14 +115,14 @@ def unpack(version, folder):
     return folder
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_store_of_each_format_opens_and_a_newer_one_is_refused(version, tmp_path):
     table = je.open_sweep(unpack(version, tmp_path))  # the logistic map
     assert list(table.regime.values) == ["periodic", "subharmonic", "chaotic", "diverged"]
     assert list(table.rate.values) == [2.5, 3.2, 3.9, 4.5]
     assert list(table.period.values) == [1, 2, 0, 0]
     np.testing.assert_allclose(table.exponent[:2], np.log([0.5, 0.4]))
-    zarr.open_group(tmp_path).attrs["jaxelman_sweep"] = {"format": 3}
+    zarr.open_group(tmp_path).attrs["jaxelman_sweep"] = {"format": 4}
     with pytest.raises(ValueError, match="upgrade jaxelman"):
         je.open_sweep(tmp_path)
 
@@ -155,7 +155,35 @@ def test_format_1_opens_whole_without_the_files_that_it_never_wrote_and_resumes(
     if jax.__version__ not in zarr.open_group(tmp_path).attrs["jaxelman_sweep"]["versions"]:
         pytest.skip("another release of JAX may trace another program")
     resumed = je.sweep_grid(logistic, {"rate": [2.5, 3.2, 3.9, 4.5]}, tmp_path)
-    xr.testing.assert_allclose(resumed, whole, atol=1e-9)
+    xr.testing.assert_allclose(resumed.drop_vars("frequency"), whole, atol=1e-9)
+    xr.testing.assert_identical(je.open_sweep(tmp_path), resumed)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_resuming_an_older_format_adds_the_frequency_even_if_interrupted(
+    version, tmp_path, monkeypatch
+):
+    def build(gain):
+        def step(x, u):
+            turned = jnp.array([[0.6, -0.8], [0.8, 0.6]]) @ x
+            return gain * turned / jnp.sqrt(1 + x @ x), x
+
+        return je.from_step(step, jnp.full(2, 0.3)), [[0.0]]
+
+    def fail(*_):
+        raise OSError
+
+    old = je.open_sweep(unpack(f"{version}_torus", tmp_path))
+    assert list(old.regime.values) == ["periodic", "quasiperiodic"] and "frequency" not in old
+    if jax.__version__ not in zarr.open_group(tmp_path).attrs["jaxelman_sweep"]["versions"]:
+        pytest.skip("another release of JAX may trace another program")
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(zarr.Group, "update_attributes", fail)
+        je.sweep_grid(build, {"gain": [0.5, 2.0]}, tmp_path)
+    xr.testing.assert_identical(je.open_sweep(tmp_path)[[*old]].isel(gain=0), old.isel(gain=0))
+    resumed = je.sweep_grid(build, {"gain": [0.5, 2.0]}, tmp_path)
+    np.testing.assert_allclose(resumed.frequency, [np.nan, np.arccos(0.6)], rtol=1e-8)
+    xr.testing.assert_allclose(resumed[[*old]], old, atol=1e-5)
     xr.testing.assert_identical(je.open_sweep(tmp_path), resumed)
 
 

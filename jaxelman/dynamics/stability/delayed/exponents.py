@@ -39,7 +39,7 @@ from .attempts import (
 History = Numbers | FunctionOfTime | Run
 
 # Default durations, in time scales: for about two digits of a chaotic exponent, and for its sign.
-_SCALES, _SCALES_FOR_A_SIGN = 4096, 1024
+_SCALES, SCALES_FOR_A_SIGN = 4096, 1024
 _MOST_COUNT = 256
 # The default buffer has this many entries, within these limits on its rows. Indices have 32 bits.
 _BUFFER_ENTRIES, _FEWEST_ROWS, _MOST_ROWS, _MOST_ENTRIES = 2**24, 2**8, 2**18, 2**30
@@ -63,7 +63,7 @@ def detect_chaos(
     duration: ArrayLike | None = None,
 ) -> ChaosTest:
     """Whether a tangent keeps growing along a run that neither rests nor diverges."""
-    job, batch = _task(network, history, inputs, duration, None, 1, None, _SCALES_FOR_A_SIGN)
+    job, batch = _task(network, history, inputs, duration, None, 1, None, SCALES_FOR_A_SIGN)
     found = jobs.run(job, batch if is_concrete(batch) else jax.lax.stop_gradient(batch))
     return ChaosTest(found.is_chaotic, found.exponents[..., 0])
 
