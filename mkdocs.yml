@@ -27,6 +27,7 @@ nav:
   - Models: [networks.md, reservoirs.md, layered.md, importing.md, delays.md, sparse.md, extending.md, saving.md]
   - Tasks:
       - orbits.md
+      - oscillations.md
       - fixed-points.md
       - sweeps.md
       - continuation.md
@@ -54,6 +55,7 @@ nav:
       - benchmarks/training.md
       - benchmarks/sweeps.md
       - benchmarks/continuation.md
+      - benchmarks/oscillations.md
       - benchmarks/delays.md
       - benchmarks/unroll.md
       - benchmarks/design.md

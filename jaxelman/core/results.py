@@ -89,11 +89,12 @@ _MESSAGES = {
         "the run comes to rest, even after a small perturbation; use equilibria for a delayed "
         "network, and fixed_points or periodic_orbit for a discrete one"
     ),
-    Reason.locked: ("the run locks to a whole number of steps; use find_orbits or periodic_orbit"),
+    Reason.locked: "the run locks to a whole number of steps; use find_orbits or periodic_orbit",
     Reason.chaotic: "the run is chaotic; use lyapunov, or give a guess for an unstable oscillation",
     Reason.no_closed_curve: (
-        "the run settles on no single closed curve: it is quasiperiodic with further frequencies, "
-        "or still on its way; use lyapunov, or give a guess for an unstable oscillation"
+        "the run settles on no single closed curve: it hops between several, has a second "
+        "frequency, or is still on its way; use lyapunov, or give a guess for an unstable "
+        "oscillation"
     ),
     Reason.no_oscillation: "no oscillation is near the guess; try a closer one, or none",
     Reason.not_resolved: (

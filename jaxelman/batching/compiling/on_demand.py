@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxtyping import Array, PyTree
@@ -19,6 +18,7 @@ from jaxtyping import Array, PyTree
 from ...core.contexts import standard_modes
 from ...core.internals import is_exporting, spare_cpu
 from ..hardware.target import on_cpu
+from .callbacks import call_back
 from .programs import program, signature
 
 
@@ -52,17 +52,12 @@ def _apply(
 
 
 def _call_back(*arrays: Array, **settings: Any) -> list[Array]:
-    # Unlike `jax.pure_callback`, this does not go by the precision of the thread that XLA calls on.
-    def write_results(_: object, outputs: list, *inputs: object) -> None:
-        # The waiting program may hold all of its device's threads, so use a device with others.
-        with jax.default_device(spare_cpu()), jax.enable_x64(settings["x64"]):
-            copies = jax.device_put([np.asarray(buffer).copy() for buffer in inputs], spare_cpu())
-            for output, result in zip(outputs, _apply(*copies, **settings), strict=True):
-                np.asarray(output)[...] = result
+    def evaluate(*copies: np.ndarray) -> list[Array]:
+        return _apply(*jax.device_put(copies, spare_cpu()), **settings)
 
     record = arrays[len(arrays) - settings["count"] :]
     shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in record]
-    return buffer_callback(write_results, shapes)(*arrays)
+    return call_back(evaluate, shapes, settings["x64"], *arrays)
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, **settings: Any) -> Any:

@@ -91,6 +91,8 @@ class Orbits(Sequence[Orbit]):
             if not (self.shares.any() or self.degenerate.any()):
                 opening = "No run settles on an orbit of this list. The runs"
             lines.append(f"{opening} are {regimes}.")
+            if "quasiperiodic" in self.elsewhere:
+                lines.append("Under a constant input, je.oscillation finds such a run's period.")
         return "\n".join(lines)
 
     def _kind(self, index: int) -> str:

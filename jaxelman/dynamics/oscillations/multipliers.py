@@ -40,9 +40,12 @@ _ROUGH = 1e-3
 _LEAST_KINK = 0.05  # of the steepest slope
 # Taking out the trivial solution leaves this much rounding in the others.
 _LEAST_LOG = math.log(1e-15)
+# Where flat activations wipe out every change, all multipliers are 0, and rounding scatters them.
+# They show as tiny ones that differ from mesh to mesh by more than this share.
+_NOISY_LOG, _LEAST_NOISY = math.log(1e-7), 0.05
 _BLOCK, _MOST_VECTORS = 8, 1024
 _SHORTEST_STRETCH = 8  # elements between rescalings, which keep a long period from underflowing
-_NOISE = 1e-13  # of the leading multiplier
+_NOISE = 1e-13  # what rounding leaves of a vector or a multiplier, as a share of the largest
 
 
 class _Element(NamedTuple):
@@ -260,7 +263,8 @@ def _block_arnoldi(
         wanted = min(max(count, needed), int((abs(values) >= _NOISE * abs(values[0])).sum()))
         vectors = basis @ mixes[:, :wanted]
         errors = np.linalg.norm(images @ mixes[:, :wanted] - vectors * values[:wanted], axis=0)
-        found = int(np.cumprod(errors <= tolerance * abs(values[0])).sum())
+        allowed = tolerance * abs(values[0]) + _NOISE * abs(images).max()
+        found = int(np.cumprod(errors <= allowed).sum())
         if found == wanted or is_last:
             found = wanted if known == size else found if found >= min(needed, wanted) else 0
             return logs[:found], vectors[:, :found]
@@ -299,8 +303,10 @@ def log_multipliers(
             if change < tolerance or last_change / 4 < change < _ROUGH:
                 is_sure = np.cumprod(changes < abs(new) / 10, dtype=bool)
                 return logs[: max(is_sure.sum(), 1)], last[1]
-            if not collocation.is_forced and max(logs[0].real, last[0][0].real) < _LEAST_LOG:
-                return np.full(1, _LEAST_LOG + 0j), last[1]
+            greater = max(logs[0].real, last[0][0].real)
+            is_noise = greater < _LEAST_LOG or (greater < _NOISY_LOG and changes[0] > _LEAST_NOISY)
+            if is_noise and not collocation.is_forced:
+                return np.full(1, max(greater, _LEAST_LOG) + 0j), last[1]
             last_change = change
         last, elements = (logs, elements), math.ceil(_REFINEMENT * elements)
     return np.zeros(0, complex), elements

@@ -14,7 +14,7 @@ import numpy as np
 from ...batching.compiling.closures import Closure
 from ...batching.host import report_progress
 from ...core.results import Reason
-from .curve import Curve
+from .curve import Curve, usable_harmonics
 from .drafts import distance, drafts
 from .runs import GOLDEN, Recording, RunStart, runs_of
 from .search import DRAFT_ACCURACY, CurveSearch, Solution
@@ -31,6 +31,8 @@ _PERTURBATION, _LEAST_PERTURBATION = 1e-3, 30
 # Just past a Hopf point a swing grows too slowly to wait for. Newton's method finds the cycle only
 # from outside, so it starts from these multiples of the swing.
 _ENLARGEMENTS = 4, 16, 64, 256
+# A smooth curve that is close to a resonance needs so many, though its run shows few phases.
+_HARMONICS_UNSEEN = 120
 _NEUTRAL = 4  # epsilons: an exponent so near zero may have either sign
 
 
@@ -47,10 +49,25 @@ def near_state(search: CurveSearch, state: np.ndarray | Closure) -> Solution | R
         part = recording.part(times <= times[0] + span)
         worst = math.inf if period else _WORST_AT_BEGINNING
         for draft in islice(drafts(part, search.is_discrete, period, worst), 1):
-            if isinstance(found := search.near(draft, DRAFT_ACCURACY), Solution):
+            found = _as_fine_as(part, draft, search).near(draft, DRAFT_ACCURACY)
+            if isinstance(found, Solution):
                 return found
         span *= 2
     return found
+
+
+def _as_fine_as(recording: Recording, draft: Curve, search: CurveSearch) -> CurveSearch:
+    """The search, held to the harmonics that the phases of a discrete network's record can show.
+
+    A run that is about to lock visits few phases. Its draft has steps, which no resolution mends.
+    """
+    if not search.is_discrete or search.input_period:
+        return search
+    turns = np.sort(recording.times / draft.period % 1)
+    widest_gap = np.diff(turns, append=turns[0] + 1).max()
+    shown = usable_harmonics(max(1 / widest_gap, _HARMONICS_UNSEEN))
+    limits = search.limits._replace(most_harmonics=min(shown, search.limits.most_harmonics))
+    return CurveSearch(search.collocation, limits, search.count)
 
 
 class Pursuit:
@@ -109,9 +126,11 @@ class Pursuit:
     def _closed_in_on(self, recording: Recording, is_last: bool) -> Solution | Reason | None:
         is_on_unstable = False
         for draft in self._drafts(recording):
-            solved = self.search.solve(draft, DRAFT_ACCURACY)
+            search = _as_fine_as(recording, draft, self.search)
+            solved = search.solve(draft, DRAFT_ACCURACY)
             if isinstance(solved, Reason):
-                is_too_sharp = solved == Reason.not_resolved
+                has_tried_all = is_last or search.limits == self.search.limits
+                is_too_sharp = solved == Reason.not_resolved and has_tried_all
                 if is_too_sharp and self._distances(recording, draft)[0] < _WORST_AT_END:
                     return solved
                 continue
@@ -146,14 +165,15 @@ class Pursuit:
     def _judge_unsettled(self, recording: Recording, earlier: Recording) -> Solution | Reason:
         """The verdict on a run that has not settled by its greatest length."""
         draft = None if self.search.input_period else next(self._drafts(recording), None)
-        if draft is not None and self.search.solve(draft, DRAFT_ACCURACY) == Reason.no_oscillation:
+        search = self.search if draft is None else _as_fine_as(recording, draft, self.search)
+        if draft is not None and search.solve(draft, DRAFT_ACCURACY) == Reason.no_oscillation:
             # It goes round and round with no cycle near, so it is a slow spiral about a point.
             if (recording.range <= np.maximum(earlier.range, recording.noise)).all():
                 return Reason.at_rest
             for factor in _ENLARGEMENTS:
                 factors = np.r_[1, np.full(draft.highest, factor)][:, None]
                 larger = draft._replace(coefficients=factors * draft.coefficients)
-                found = self.search.near(larger, DRAFT_ACCURACY)
+                found = search.near(larger, DRAFT_ACCURACY)
                 if isinstance(found, Solution) and self._attracts(found):
                     return found
         is_chaotic = self.runs.is_chaotic(self.start, recording)

@@ -23,7 +23,9 @@ _LENGTHENING = 4
 
 # A discrete network's runs, and the most of one that is recorded, in steps.
 _FIRST_STEPS, _LAST_STEPS, _MOST_RECORDED, _STEPS_AT_ONCE = 2**11, 2**17, 2**14, 2**10
-_STEP_NOISE = 64  # in epsilons: a slowly fading state keeps that much rounding alive
+# In epsilons: the rounding of a run, and that of one step, which fades with the run's transient.
+_STEP_NOISE, _FADING_NOISE = 64, 2
+_NEARLY_STILL = 1e-3  # of an entry's size: a greater range is never taken for rounding
 _LEAST_CHAOS = 1e-3  # per step: several times the error of an exponent from one record
 
 # A delayed network's runs, in its longest delay or slowest response. The last also spans so many
@@ -147,10 +149,25 @@ class MapRuns(AbstractRuns):
             parts += [states] * (step >= first)
         states = np.concatenate(parts, dtype=float)
         states = states[: np.cumprod(np.isfinite(states).all(1)).sum()]
+        if not len(states):
+            return Reason.diverged
+        times = first + np.arange(len(states), dtype=float)
+        return Recording(times, states, self._noise(times, states, greatest))
+
+    def _noise(self, times: np.ndarray, states: np.ndarray, beginning: Entries) -> Entries:
+        """The rounding that a run keeps alive, from the sizes of the terms of its last step."""
+        epsilon, end = self.collocation.epsilon, abs(states[-1])
+        jacobian = self.collocation.linearise(states[-1:], self._input_times(times[-1:]))[1][0]
+        jacobian = np.where(np.isfinite(jacobian), jacobian, 0)
         # An entry that fades to zero is at rest once it is far below where it began.
-        size = abs(states[-1]) + self.collocation.epsilon**0.5 * greatest
-        noise = _STEP_NOISE * self.collocation.epsilon * size + np.finfo(state.dtype).tiny ** 0.5
-        return Recording(first + np.arange(len(states), dtype=float), states, noise)
+        size = end + abs(jacobian) @ end + epsilon**0.5 * beginning
+        roundings = _STEP_NOISE
+        if not self.input_period and (np.ptp(states, axis=0) <= _NEARLY_STILL * size).all():
+            # Near a fixed point, the more slowly the roundings fade, the more they add up.
+            margin = 1 - abs(np.linalg.eigvals(jacobian)).max()
+            roundings += _FADING_NOISE / margin if margin > 0 else 0
+        share = min(roundings * epsilon, _NEARLY_STILL)
+        return share * size + np.finfo(self.collocation.dtype).tiny ** 0.5
 
     def whole_period(self, recording: Recording) -> int | None:
         states = recording.states[::-1]
@@ -176,10 +193,10 @@ def _history(own: Array | Closure, start: RunStart) -> Array | Callable[[Array],
 
 
 def _simulate(
-    equation: DelayEquation, own: Array | Closure, start: RunStart, ts: Array
+    equation: DelayEquation, own: Array | Closure, start: RunStart, ts: Array, atol: Array
 ) -> tuple[Array, Array]:
     network, history = equation.traced.network, _history(own, start)
-    run = simulate(network, history, ts, inputs=equation.inputs, max_steps=_MOST_STEPS)
+    run = simulate(network, history, ts, atol=atol, inputs=equation.inputs, max_steps=_MOST_STEPS)
     return run.ys, run.result.code
 
 
@@ -227,7 +244,9 @@ class DelayRuns(AbstractRuns):
         if self.input_period:  # uneven times cannot fall in step with the input
             places -= places * places * GOLDEN % 1
         ts = (first + span * places / _SAMPLES).astype(dtype)
-        states, code = self.collocation.call(_simulate, self.start, self._in_own_dtype(start), ts)
+        atol = np.asarray(_RUN_NOISE[dtype.name] / 100 * np.min(self.least_scale), dtype)
+        start = self._in_own_dtype(start)
+        states, code = self.collocation.call(_simulate, self.start, start, ts, atol)
         if int(code):
             return Reason(int(code))
         states = np.asarray(states, float)

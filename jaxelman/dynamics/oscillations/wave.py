@@ -55,7 +55,7 @@ class Oscillation(eqx.Module):
         state_harmonics: The same for the state, as one vector.
         exponent: The leading Floquet or Lyapunov exponent, per step or unit of time. The zero of a
             self-sustained oscillation is left out. Where a delayed network's leading multiplier is
-            lost in rounding, it is given as 1e-15, and the exponent is an upper bound.
+            lost in rounding, both are given at the size of that rounding.
         multipliers: For a delayed network the leading Floquet multipliers, largest first, without
             the trivial 1. Any that are too small to be resolved are 0. None for a discrete network.
         error: The largest defect of the equations between the nodes, relative to the swing of the
