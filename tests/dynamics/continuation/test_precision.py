@@ -68,9 +68,11 @@ def test_the_memories_of_a_trained_gru_end_at_folds():
     def build(u):
         return network, u * jnp.eye(1, 3)
 
-    guesses = found.points[found.unstable == 0]
+    guesses = found.points[:3]  # stable ones
     branches = je.continuation(build, {"u": (-1, 1)}, {"u": 0.0}, guess=guesses)
     assert branches.success.all() and all(set(kinds(branch)) == {"fold"} for branch in branches)
     folds = np.concatenate([values(branch, "u") for branch in branches])
     for expected in 0.121601, -0.127129, 0.147121, -0.159551:
         assert abs(folds - expected).min() < 2e-6
+    from_rest = je.continuation(build, {"u": (-1, 1)})
+    assert from_rest.success and set(kinds(from_rest)) == {"fold"}

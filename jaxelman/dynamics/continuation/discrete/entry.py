@@ -67,10 +67,8 @@ class OrbitFamily(AbstractFamily):
         if "cycle" in hints:
             groups = [(np.arange(len(p)), hints["cycle"])]
         else:
-            groups = starting_cycles(replace(self.family, is_wide=False), p, fixed, hints)
+            groups = starting_cycles(self.family, p, fixed, hints)
         for members, cycles in groups:
-            if self.family.is_wide and "guess" in hints:  # float32 may have found nothing near it
-                cycles = np.where(np.isnan(cycles), hints["guess"][members, None], cycles)
             equations = CycleProblem(cycles.shape[1], 1)
             kind = OrbitBranches(self.family, equations, self.ranges, fixed, len(members))
             cores = free_cores() if kind.in_threads else 1

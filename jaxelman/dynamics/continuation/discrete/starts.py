@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from ....batching.batches import Batch
 from ....batching.compiling.programs import bounded_jit
+from ....core.fields import replace
 from ....core.results import NumericalWarning
 from ....models.base import AbstractNetwork
 from ...attractors.regimes import follow
@@ -25,20 +26,22 @@ def starting_cycles(
 ) -> Iterator[Group]:
     """Members whose orbits have one period, and those orbits. One that has none holds NaN.
 
+    They are sought in the user's precision. If that finds none for a wide family, its cycle holds the
+    guess or the end of the run, from which float64 may converge.
+
     Args:
         family: The networks.
         p: The varied parameter's first value.
         fixed: The others, for each member.
         hints: At most one of `start` and `guess`, as flat states.
     """
-    built, members = _build(family, p, dict(fixed)), np.arange(len(p))
+    built, members = _build(replace(family, is_wide=False), p, dict(fixed)), np.arange(len(p))
     cycles, settled = _each(functools.partial(_orbit, 1), members, built, hints)
-    multiples = np.ones(len(p), int)
+    multiples, reached = np.ones(len(p), int), hints.get("guess", cycles[:, 0]).copy()
     if "guess" not in hints and not settled.all():
         # A run that does not settle on the input's period may still settle on a multiple.
         multiple, states = _each(_attractor, members[~settled], built, hints)
         multiples[~settled] = np.maximum(multiple, 1)
-        reached = np.zeros_like(cycles[:, 0])
         reached[~settled] = states
         for multiple in np.unique(multiples[multiples > 1]).tolist():
             some = members[multiples == multiple]
@@ -46,6 +49,8 @@ def starting_cycles(
                 some,
                 _each(functools.partial(_orbit, multiple), some, built, {"guess": reached})[0],
             )
+    if family.is_wide:
+        cycles = np.where(np.isnan(cycles), reached[:, None], cycles)
     if (multiples == 1).any():
         yield members[multiples == 1], cycles[multiples == 1]
 
