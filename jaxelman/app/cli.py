@@ -198,7 +198,7 @@ def continue_(
     plot: PlotOption = None,
     inputs: InputsOption = None,
 ) -> None:
-    """Follow an orbit or a delayed network's equilibrium, and print its bifurcations."""
+    """Follow an orbit, equilibrium or oscillation along a parameter, and print its bifurcations."""
     with _running():
         from ..dynamics.continuation.arguments import NoBranchError
         from ..dynamics.continuation.diagram import bifurcation_diagram

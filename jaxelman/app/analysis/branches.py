@@ -47,7 +47,8 @@ def _solutions(branch: Branch) -> str:
     if branch.kind == "equilibrium":
         return "equilibria"
     periods = np.ravel(branch.solutions.period)[[0, -1]]
-    return "period " + " to ".join(dict.fromkeys(f"{period:.6g}" for period in periods))
+    span = " to ".join(dict.fromkeys(f"{period:.6g}" for period in periods))
+    return "oscillations of " * (branch.kind == "oscillation") + f"period {span}"
 
 
 def record(branches: Sequence[Branch]) -> dict[str, object]:

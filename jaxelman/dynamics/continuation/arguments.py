@@ -33,7 +33,7 @@ def as_ranges(ranges: object) -> dict[str, tuple[float, float]]:
             raise ValueError(f"the range of {name} is {ends!r}, but (low, high) was expected")
         low, high = np.asarray(as_argument(f"the range of {name}", ends, (2,), float_dtype()))
         if not high - low > _FEWEST_FLOATS * np.spacing(max(abs(low), abs(high))):
-            fault = f"too narrow for {low.dtype}" if low < high else "empty"
+            fault = f"too narrow for {low.dtype}" if low < high else "empty; give the low end first"
             raise ValueError(f"the range of {name}, from {low} to {high}, is {fault}")
         checked[name] = float(low), float(high)
     return checked

@@ -31,9 +31,7 @@ def depart_from(
                 f"no branch was found to be born at {point}; is it a point of this build?"
             )
         return kind, departure
-    if point.kind not in family.curves:
-        expected = ", ".join(family.curves)
-        raise ValueError(f"start is a {point.kind}, but one of {expected} was expected")
+    family.require_curve("start", point)
     if point.varied[0] not in ranges:
         raise ValueError(f"start was found in {point.varied[0]}, so that needs a range too")
     kind, first = family.curve_through(point, p, fixed)

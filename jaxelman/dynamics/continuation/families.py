@@ -61,6 +61,12 @@ class AbstractFamily(abc.ABC):
     def accepts(cls, built: PyTree, hint: PyTree, ranges: Ranges) -> bool:
         """Whether it is meant, given what `build` returns and the `start` or `guess`, or None."""
 
+    @classmethod
+    def require_curve(cls, name: str, point: Bifurcation) -> None:
+        if point.kind not in cls.curves:
+            expected = ", ".join(cls.curves)
+            raise ValueError(f"{name} is a {point.kind}, but one of {expected} was expected")
+
     def widened(self) -> Self:
         """The same family, computed in float64 if its kinds `can_widen`."""
         return self

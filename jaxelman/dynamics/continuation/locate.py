@@ -57,9 +57,7 @@ def locate_bifurcation(
     if not isinstance(point, Bifurcation):
         raise TypeError(f"point is a {type(point).__name__}, but a Bifurcation was expected")
     family = family_of(point)
-    if point.kind not in family.curves:
-        expected = ", ".join(family.curves)
-        raise ValueError(f"point is a {point.kind}, but one of {expected} was expected")
+    family.require_curve("point", point)
     fixed = {name: jnp.asarray(value) for name, value in {**point.parameters, **(at or {})}.items()}
     for name, value in fixed.items():
         if value.ndim:

@@ -10,19 +10,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ....intervals.matrix_bounds import approximate_solve
+from ..paths.limits import CONTRACTION, MOST_ITERATIONS, MOST_PATIENT_ITERATIONS, NOISE
 from .critical import CriticalBasis, defining_system, root_at
 from .expansion import Expansion, Vector
 from .family import HostFamily, moved
 
 Solution = Float[np.ndarray, " size"]
 
-# A step of the path follower that needs more iterations is too long.
-_MOST_ITERATIONS, MOST_PATIENT_ITERATIONS = 7, 60
-CONTRACTION = 0.6
 # The longest correction of a patient iteration, in units.
 TRUST = 0.5
-# The terms of the equations are rounded by up to this many epsilons.
-NOISE = 8
 # In units of each equation's terms. It keeps the matrix regular at a branch point itself.
 _REGULARISATION = 1e-15
 
@@ -108,7 +104,7 @@ class Corrector(NamedTuple):
                 if self.kind == "branch_point" and here.relative_velocity() > eps ** (2 / 3):
                     break
                 return Solved(z + change, tangent, units, here)
-            most = MOST_PATIENT_ITERATIONS if patient else _MOST_ITERATIONS
+            most = MOST_PATIENT_ITERATIONS if patient else MOST_ITERATIONS
             if count == most or not (np.isfinite(size) and (contracts or patient)):
                 break
             z, last_size = z + (min(TRUST / size, 1) if patient else 1) * change, size

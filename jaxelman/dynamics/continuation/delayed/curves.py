@@ -1,11 +1,12 @@
-"""Curves of bifurcations of equilibria in two parameters, and the cusps on curves of folds."""
+"""Curves of bifurcations of equilibria in two parameters."""
 
 import numpy as np
 from jaxtyping import Float
 
 from ..families import Fixed, Ranges
-from ..paths.kinds import Crossings, End, Event
-from ..paths.points import Points, signed_speed
+from ..paths.curves import AbstractCurves
+from ..paths.kinds import End
+from ..paths.points import Points
 from .corrector import Gauge
 from .expansion import Expansion
 from .family import DelayedFamily
@@ -16,7 +17,7 @@ from .steady import AbstractEquilibria
 _LEAST_FREQUENCY = 1e-4
 
 
-class EquilibriumCurves(AbstractEquilibria):
+class EquilibriumCurves(AbstractEquilibria, AbstractCurves):
     """Solutions of one of the defining systems in `critical.py`."""
 
     inner_end = End.bogdanov_takens
@@ -29,12 +30,6 @@ class EquilibriumCurves(AbstractEquilibria):
             self.low = np.append(_LEAST_FREQUENCY / gauge.time, self.low)
             self.high = np.append(np.inf, self.high)
 
-    def through(self, near: Points, along: int) -> Points:
-        """The curve's point at a bifurcation that was found `along` one parameter, or no point."""
-        normal = np.eye(len(self.weights))[[-1 - along]]  # so the other one can be held
-        points, solved = self.correct(near, near.z, normal, np.zeros(1), True)
-        return points.take(solved)
-
     def holds(self, points: Points) -> np.ndarray:
         """Beyond a Bogdanov-Takens point, a Hopf curve would repeat itself with ω < 0."""
         is_beyond = points.z[:, : -len(self.names)][:, 2 * self.size :] < self.low[0] / 2
@@ -42,10 +37,3 @@ class EquilibriumCurves(AbstractEquilibria):
 
     def signs(self, here: Expansion, heading: np.ndarray, gauge: Gauge) -> Float[np.ndarray, " 0"]:
         return np.zeros(0)
-
-    def levels(self, chain: Points) -> Float[np.ndarray, "count _"]:
-        return signed_speed(chain) if self.name == "fold" else np.zeros((chain.rows, 0))
-
-    def events(self, crossings: Crossings) -> list[Event]:
-        cusps = self.solutions(crossings.at)
-        return [Event(row, "cusp", cusps[row], None, 0.0) for row in range(len(cusps))]

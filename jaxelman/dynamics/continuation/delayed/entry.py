@@ -89,7 +89,8 @@ class EquilibriumFamily(AbstractFamily):
         x, gauge = self._read(point)
         kind = EquilibriumCurves(self.family, point.kind, self.ranges, fixed, gauge)
         z = np.concatenate([x, x, np.repeat(point.frequency, point.kind == "hopf"), p[0]])
-        return kind, kind.through(kind.unsolved(0, z, gauge), [*self.ranges].index(point.varied[0]))
+        near, along = kind.unsolved(0, z, gauge), [*self.ranges].index(point.varied[0])
+        return kind, kind.solve_along(near, near.z, along)
 
     def _read(self, point: Bifurcation) -> tuple[Float[np.ndarray, " n"], Gauge]:
         state = np.asarray(_state_of(self.family, "start", point), float)

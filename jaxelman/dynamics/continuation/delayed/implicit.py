@@ -14,7 +14,8 @@ from ....batching.compiling.programs import bounded_jit
 from ....core.contexts import standard_modes
 from ...orbits.implicit import shielded
 from ..families import Values
-from .corrector import CONTRACTION, MOST_PATIENT_ITERATIONS, NOISE, TRUST, Gauge
+from ..paths.limits import CONTRACTION, MOST_PATIENT_ITERATIONS, NOISE
+from .corrector import TRUST, Gauge
 from .critical import (
     CriticalBasis,
     cubic_coefficient,

@@ -21,8 +21,9 @@ from ...roots.count import Characteristic, ContourFailure
 from ...roots.near_axis import roots_near_axis
 from ..families import Fixed, Ranges
 from ..paths.kinds import AbstractKind
+from ..paths.limits import LEAST_NEUTRAL, NOISE
 from ..paths.points import Flags, Numbers, Points, Vectors, length
-from .corrector import NOISE, Corrector, Gauge, Solved
+from .corrector import Corrector, Gauge, Solved
 from .critical import root_at
 from .equilibrium import Equilibrium
 from .expansion import Expansion
@@ -34,8 +35,6 @@ Exponents = Complex[np.ndarray, " _"]
 _STABLE_ROOTS = 6
 # Exponents further left are not sought, as ever more of them lie there.
 _LEAST_RATE = -3.0
-# Float64 can spare this much for ill-conditioned roots, and still place events to 1e-8.
-_LEAST_NEUTRAL = 4e-12
 
 
 class AbstractEquilibria(AbstractKind):
@@ -118,7 +117,7 @@ class AbstractEquilibria(AbstractKind):
     def neutral(self, here: Expansion, gauge: Gauge) -> float:
         """Rounding the weights moves the slowest root by this much. Up to there it is stable."""
         decay, delay = float(here.at.decay.min()), gauge.time - gauge.response
-        return max(2 * self.rounding * decay / (1 + decay * delay), _LEAST_NEUTRAL / gauge.time)
+        return max(2 * self.rounding * decay / (1 + decay * delay), LEAST_NEUTRAL / gauge.time)
 
     def level_noise(self, chain: Points) -> Numbers:
         """The roots are exact for the rounded terms, however long a step is."""

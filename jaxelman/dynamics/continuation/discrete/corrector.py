@@ -17,19 +17,17 @@ from ....batching.linalg import identity
 from ...arguments import as_tolerance
 from ...system import Cycle, Lanes, Mask, Matrix, State, push_forward
 from ...tolerance import as_units
+from ..paths.limits import CONTRACTION, MOST_ITERATIONS, MOST_PATIENT_ITERATIONS, NOISE
 from .bordered import Steps, condense, most_growth, solve_bordered
 
 Flat = Float[Array, "size #lanes"]
 Parameters = Float[Array, "q #lanes"]
 Step = Callable[[State, Parameters, Int[Array, ""]], State]
 
-# A step of the path follower that needs more iterations is too long.
-_MOST_ITERATIONS, _MOST_PATIENT_ITERATIONS = 7, 60
-_CONTRACTION = 0.6
 # The longest correction of a patient iteration, relative to each entry's size.
 _TRUST = 0.3
-# A step rounds its result by up to this many epsilons, and a linear solve by this many.
-_STEP_NOISE, _SOLVER_NOISE = 8, 256
+# A linear solve rounds its result by up to this many epsilons.
+_SOLVER_NOISE = 256
 # Corrections that have stopped shrinking may be this many times the tolerance.
 _NOISY_TOLERANCE = 100
 # A parameter that is zero still counts as this share of its range.
@@ -137,7 +135,7 @@ def correct(
     borders /= abs(borders).max(1, keepdims=True)
     # Every iterate meets the linear equations, as the guess does.
     right = jnp.zeros((q, 2, lanes), guess.dtype).at[0, 1].set(1)
-    most = jnp.where(patient, _MOST_PATIENT_ITERATIONS, _MOST_ITERATIONS)
+    most = jnp.where(patient, MOST_PATIENT_ITERATIONS, MOST_ITERATIONS)
 
     def iterate(carry: tuple[Array, Corrected, Mask, Lanes]) -> tuple:
         count, old, going, last_size = carry
@@ -150,13 +148,11 @@ def correct(
         solutions = jnp.where(is_noise & (old.z == 0)[:, None], 0, solutions)
         change, tangent = jnp.unstack(solutions, axis=1)
         size, residual = _peak(change * sizes / units), _peak(defect)
-        is_exact, contracts = residual <= 2 * eps, size < _CONTRACTION * last_size
+        is_exact, contracts = residual <= 2 * eps, size < CONTRACTION * last_size
         # Sums within a step can round by more than its sizes show. But corrections also stop
         # shrinking where the plane just misses the branch, and then they are long.
         is_settled = patient | (size < _NOISY_TOLERANCE * tolerance)
-        is_exact |= ~contracts & (
-            residual < jnp.where(is_settled, eps ** (2 / 3), _STEP_NOISE * eps)
-        )
+        is_exact |= ~contracts & (residual < jnp.where(is_settled, eps ** (2 / 3), NOISE * eps))
         is_steep = going & (orthogonal is False) & (condensed.growth > most_growth(guess.dtype))
         solved = going & ~is_steep & (is_exact | (size <= tolerance))
         share = jnp.where(

@@ -15,20 +15,19 @@ from ....batching.hardware.threads import free_cores, in_threads
 from ....core.fields import construct, replace
 from ....core.results import Result
 from ...orbits.orbit import Orbit
-from ..families import Ranges
+from ..families import Fixed, Ranges
 from ..paths.kinds import AbstractKind
+from ..paths.limits import LEAST_NEUTRAL
 from ..paths.points import Flags, Numbers, Points, Vectors, length, take
 from . import kernels
 from .bordered import most_growth
 from .critical import CycleProblem
-from .family import Family, as_rows
+from .family import DiscreteFamily, as_rows
 
 Pencils = Float[np.ndarray, "count n _"]
 
 # The least logarithm of a multiplier. Smaller ones underflow in float32.
 _LEAST_RATE = -80.0
-# Float64 can spare this much for ill-conditioned multipliers, and still place events to 1e-8.
-_LEAST_NEUTRAL = 4e-12
 # Newton's last correction is at most this share of the nearest exponent's distance from zero.
 _SHARE_OF_MARGIN = 1e-3
 # With fewer small branches, threads would only wait for their turns at the interpreter.
@@ -43,10 +42,10 @@ class AbstractCycles(AbstractKind):
 
     def __init__(
         self,
-        family: Family,
+        family: DiscreteFamily,
         equations: CycleProblem,
         ranges: Ranges,
-        fixed: dict[str, np.ndarray],
+        fixed: Fixed,
         members: int = 1,
     ):
         self.equations, self.fixed, self.names = equations, fixed, tuple(ranges)
@@ -67,7 +66,7 @@ class AbstractCycles(AbstractKind):
         self.weights = np.concatenate([of_states, np.ones(equations.parameters)])
         self.matrices = Batch.of(like=(np.broadcast_to(0.0, (len(self.seen),) * 2), 2))
         # Rounding moves a multiplier by this much. So a neutral one counts as stable.
-        self.neutral = max((2 + self.period + self.size) * self.rounding, _LEAST_NEUTRAL)
+        self.neutral = max((2 + self.period + self.size) * self.rounding, LEAST_NEUTRAL)
 
     @property
     def rounding(self) -> float:

@@ -19,13 +19,13 @@ from ..bifurcation import Bifurcation, located_result
 from ..families import AbstractFamily, BranchStarts, Build, Fixed, Hint, Ranges, Values, Varied
 from ..paths.explore import Departure
 from ..paths.points import Points
+from .branches import OrbitBranches
 from .critical import KINDS, CycleProblem
-from .curves import BifurcationCurves
+from .curves import OrbitCurves
 from .cycles import AbstractCycles
-from .family import Family, as_rows
+from .family import DiscreteFamily, as_rows
 from .implicit import Guess, locate
 from .kernels import jacobian_entries
-from .orbits import OrbitBranches
 from .starts import starting_cycles
 
 # The legs of a chunk advance together. More entries than this would leave the cache.
@@ -38,7 +38,7 @@ class OrbitFamily(AbstractFamily):
     noun, solution_type, curves = "orbit", Orbit, KINDS
 
     def __init__(self, build: Build, ranges: Ranges, fixed: Values):
-        self.family, self.ranges = Family.trace(build, low_ends(ranges), fixed), ranges
+        self.family, self.ranges = DiscreteFamily.trace(build, low_ends(ranges), fixed), ranges
         self.fixed = fixed
         require_untraced(self.family)
         jacobian_entries(self.family.types[1].shape[0], self.family.size)
@@ -93,10 +93,10 @@ class OrbitFamily(AbstractFamily):
 
     def curve_through(
         self, point: Bifurcation, p: Varied, fixed: Fixed
-    ) -> tuple[BifurcationCurves, Points]:
+    ) -> tuple[OrbitCurves, Points]:
         z, along = self._solution(point, p), [*self.ranges].index(point.varied[0])
         equations = CycleProblem(point.solution.period, 2, point.kind, along)
-        kind = BifurcationCurves(self.family, equations, self.ranges, fixed)
+        kind = OrbitCurves(self.family, equations, self.ranges, fixed)
         return kind, kind.through(_near(kind, point, z), *_critical(point))
 
     def _solution(self, point: Bifurcation, p: Varied) -> Float[np.ndarray, "1 size"]:
@@ -112,7 +112,7 @@ class OrbitFamily(AbstractFamily):
         fixed: dict[str, Array],
         fill: ArrayLike,
     ) -> Bifurcation:
-        family, site = Family.trace(build, {point.varied[0]: value}, fixed), point._site
+        family, site = DiscreteFamily.trace(build, {point.varied[0]: value}, fixed), point._site
         cycle = _as_cycle(family, "point", point.solution)
         cycle, value, angle, extremes, width = (
             jnp.asarray(array, family.types[1].dtype)
@@ -144,7 +144,7 @@ class OrbitFamily(AbstractFamily):
 
 
 def _as_cycle(
-    family: Family, name: str, orbit: Orbit
+    family: DiscreteFamily, name: str, orbit: Orbit
 ) -> Float[Array | np.ndarray, "*batch period n"]:
     if not isinstance(orbit, Orbit):
         raise TypeError(f"{name} holds an {type(orbit).__name__}, but build gives discrete orbits")

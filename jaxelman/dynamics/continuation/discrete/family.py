@@ -53,7 +53,7 @@ def as_rows(tree: PyTree, axes: int) -> Float[Array | np.ndarray, "..."]:
     return (np if isinstance(leaves[0], np.ndarray) else jnp).concatenate(leaves, -1)
 
 
-class Family(eqx.Module):
+class DiscreteFamily(eqx.Module):
     """Networks and inputs, by a vector of the varied parameters and a dict of the fixed ones.
 
     If it `is_wide`, the networks are float32, but `step` takes and computes float64.
@@ -112,7 +112,7 @@ class Family(eqx.Module):
         It builds the networks too. Mapped over k it does so once, but it must not be scanned.
         """
         return functools.partial(
-            widened(Family._step) if self.is_wide else Family._step, self, fixed
+            widened(DiscreteFamily._step) if self.is_wide else DiscreteFamily._step, self, fixed
         )
 
     def _step(self, fixed: Values, state: State, p: Parameters, k: Array) -> State:
@@ -132,13 +132,13 @@ class Family(eqx.Module):
 
 @functools.lru_cache(_CHECKS_KEPT)
 def _is_reentrant(structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]) -> bool:
-    family: Family = structure.unflatten(types)
+    family: DiscreteFamily = structure.unflatten(types)
     cycle = jax.ShapeDtypeStruct((1, family.size), family.types[1].dtype)
     cycle, p, *fixed = (
         jax.ShapeDtypeStruct((2, *one.shape), one.dtype)
         for one in (cycle, *family.closure.argument_shapes)
     )
-    two_members = jax.jit(jax.vmap(Family.record, (None, 0, 0, 0)))
+    two_members = jax.jit(jax.vmap(DiscreteFamily.record, (None, 0, 0, 0)))
     return is_reentrant(
         two_members.lower(family, cycle, p, dict(zip(family.fixed, fixed, strict=True)))
     )

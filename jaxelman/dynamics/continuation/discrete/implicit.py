@@ -18,7 +18,7 @@ from ..families import Values
 from .bordered import Steps, condense, solve_bordered
 from .corrector import Flat, Scales, Step, correct, defects, linearise, split
 from .critical import CycleProblem
-from .family import Family
+from .family import DiscreteFamily
 from .normal_forms import normal_form
 
 
@@ -48,7 +48,7 @@ class Guess(NamedTuple):
 @bounded_jit(static=2)
 @standard_modes
 def locate(
-    equations: CycleProblem, classify: bool, family: Family, fixed: Values, near: Guess
+    equations: CycleProblem, classify: bool, family: DiscreteFamily, fixed: Values, near: Guess
 ) -> Located:
     """Newton's method from `near`. With `classify`, also compute the normal form."""
     cycle, value, angle, rank, extremes, width = jax.tree.map(
@@ -57,7 +57,7 @@ def locate(
     period, q, n = equations.period, equations.parameters, cycle.shape[1]
     widths = equations.widths(width[None])
 
-    def plain_step(family: Family, fixed: Values) -> Step:
+    def plain_step(family: DiscreteFamily, fixed: Values) -> Step:
         return family.step(jax.tree.map(lambda array: array[None], fixed))
 
     plain = plain_step(*jax.lax.stop_gradient((family, fixed)))

@@ -22,7 +22,7 @@ from ..families import Values
 from ..paths.corners import UNEVEN
 from .corrector import Scales, correct, jacobians, split
 from .critical import CycleProblem
-from .family import Family
+from .family import DiscreteFamily
 from .normal_forms import NormalForm, normal_form
 
 Extremes = Float[Array, "2 n lanes"]  # the least and the greatest value of each entry so far
@@ -57,7 +57,7 @@ class Kernels:
 
     def __init__(
         self,
-        family: Family,
+        family: DiscreteFamily,
         equations: CycleProblem,
         widths: Float[np.ndarray, " varied"],
         members: int,
@@ -129,7 +129,7 @@ class Tile(NamedTuple):
 
     equations: CycleProblem
     orthogonal: bool
-    family: Family
+    family: DiscreteFamily
     fixed: Values
     widths: Float[Array, "varied lanes"]
 

@@ -16,18 +16,21 @@ from ....models.base import AbstractNetwork
 from ...attractors.regimes import follow
 from ...orbits.periodic import periodic_orbit
 from ..families import Values
-from .family import Family, as_rows
+from .family import DiscreteFamily, as_rows
 
 Group = tuple[Int[np.ndarray, " count"], Float[np.ndarray, "count period n"]]
 
 
 def starting_cycles(
-    family: Family, p: Float[np.ndarray, "members 1"], fixed: Values, hints: dict[str, np.ndarray]
+    family: DiscreteFamily,
+    p: Float[np.ndarray, "members 1"],
+    fixed: Values,
+    hints: dict[str, np.ndarray],
 ) -> Iterator[Group]:
     """Members whose orbits have one period, and those orbits. One that has none holds NaN.
 
-    They are sought in the user's precision. If that finds none for a wide family, its cycle holds the
-    guess or the end of the run, from which float64 may converge.
+    They are sought in the user's precision. If that finds none for a wide family, its cycle holds
+    the guess or the end of the run, from which float64 may converge.
 
     Args:
         family: The networks.
@@ -37,7 +40,7 @@ def starting_cycles(
     """
     built, members = _build(replace(family, is_wide=False), p, dict(fixed)), np.arange(len(p))
     cycles, settled = _each(functools.partial(_orbit, 1), members, built, hints)
-    multiples, reached = np.ones(len(p), int), hints.get("guess", cycles[:, 0]).copy()
+    multiples, reached = np.ones(len(p), int), np.array(hints.get("guess", cycles[:, 0]))
     if "guess" not in hints and not settled.all():
         # A run that does not settle on the input's period may still settle on a multiple.
         multiple, states = _each(_attractor, members[~settled], built, hints)
@@ -56,7 +59,7 @@ def starting_cycles(
 
 
 @bounded_jit()
-def _build(family: Family, p: Array, fixed: Values) -> Batch:
+def _build(family: DiscreteFamily, p: Array, fixed: Values) -> Batch:
     return jax.vmap(family.member)(p, fixed)
 
 

@@ -134,14 +134,6 @@ def peak(scaled: Vectors) -> Numbers:
     return abs(scaled).max(1, initial=0)
 
 
-def signed_speed(chain: Points) -> Float[np.ndarray, "count 1"]:
-    """Of two parameters along a curve. It passes zero at a cusp, where both turn back."""
-    velocity = chain.tangent[:, -2:] * chain.scale[:, -2:]
-    turns_back = (velocity[1:] * velocity[:-1]).sum(1) < 0
-    signs = np.cumprod(np.append(1, np.where(turns_back, -1, 1)))
-    return (signs * np.hypot(*velocity.T))[:, None]
-
-
 class PathLinks(NamedTuple):
     """The pieces of curve from some points to others.
 
