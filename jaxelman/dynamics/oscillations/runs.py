@@ -138,7 +138,7 @@ class MapRuns(AbstractRuns):
         self, start: RunStart, first: int, last: int, keeps_finite_part: bool = False
     ) -> Recording | Reason:
         state = (start.kept * self.start + start.offset).astype(self.collocation.dtype)  # pyright: ignore
-        first, parts, greatest = first - first % _STEPS_AT_ONCE, [], 0.0
+        first, parts, greatest = first - first % _STEPS_AT_ONCE, [], np.zeros(0)
         for step in range(0, last, _STEPS_AT_ONCE):
             stop_if_cancelled()
             times = self._input_times(step + np.arange(_STEPS_AT_ONCE))
