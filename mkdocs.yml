@@ -49,6 +49,7 @@ nav:
       - notebooks/6-layered.ipynb
       - notebooks/7-trained-gru.ipynb
       - notebooks/8-bifurcations.ipynb
+      - notebooks/9-oscillations.ipynb
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/orbits.md
