@@ -87,4 +87,4 @@ def _component(
     (channel,) = chosen("output", output, harmonics.shape[-1])
     periods = max(round(np.max(np.multiply(frequencies, waves.period)) / (2 * np.pi)), 1)
     order = harmonic * periods
-    return harmonics[..., order : order + 1, channel].sum(-1)  # 0 beyond the highest
+    return np.asarray(harmonics[..., order : order + 1, channel].sum(-1))  # 0 beyond the highest

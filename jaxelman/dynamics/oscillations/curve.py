@@ -50,7 +50,7 @@ def to_nodes(coefficients: Coefficients) -> NodeValues:
     return xp.fft.irfft(coefficients * factors, count, axis=-2)
 
 
-def with_highest(coefficients: Coefficients, highest: int) -> Coefficients:
+def with_highest(coefficients: Coefficients, highest: int) -> Complex[Any, "*batch _ n"]:
     """The series cut off after this harmonic, or padded with zeros up to it."""
     xp, (*batch, count, n) = namespace(coefficients), coefficients.shape
     zeros = xp.zeros((*batch, max(highest + 1 - count, 0), n), coefficients.dtype)

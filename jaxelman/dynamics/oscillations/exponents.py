@@ -58,7 +58,8 @@ def growth_along(
             _stretch, np.asarray(basis, dtype), units.astype(dtype), part
         )
         factors.append(np.asarray(more, float))
-    return basis, np.log(np.maximum(abs(np.concatenate(factors)), np.finfo(dtype).tiny))
+    growth = np.log(np.maximum(abs(np.concatenate(factors)), np.finfo(dtype).tiny))
+    return np.asarray(basis), growth
 
 
 def first_vectors(size: int, count: int) -> Float[np.ndarray, "size count"]:

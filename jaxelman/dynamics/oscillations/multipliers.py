@@ -173,7 +173,7 @@ def _averaged_at_kinks(element: _Element, states: Nodes, values: Nodes, slopes: 
     return slopes + (in_this - np.roll(in_next, 1, 0)) / widths
 
 
-def _without(direction: Pasts, pasts: Pasts) -> Pasts:
+def _without(direction: Float[np.ndarray, "size 1"], pasts: Pasts) -> Pasts:
     return pasts - direction * (direction.T @ pasts / np.square(direction).sum())
 
 

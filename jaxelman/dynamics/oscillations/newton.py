@@ -138,7 +138,8 @@ def _is_coarse(linear: Linearisation) -> bool:
 def phase_system(linear: Linearisation) -> BorderedSystem:
     """The linearised equations, with the frequency and the phase condition if there is no input."""
     if linear.collocation.is_forced:
-        return BorderedSystem(linear, np.zeros(0), np.zeros(0))
+        no_borders = np.zeros((0, *linear.states.shape))
+        return BorderedSystem(linear, no_borders, no_borders)
     along = linear.curve.velocity().nodes / np.square(linear.units)
     return BorderedSystem(linear, linear.by_frequency[None], along[None])
 

@@ -116,7 +116,7 @@ def oscillation(
 
 def _solve(job: WaveJob, equation: AbstractWaveEquation, hint: PyTree) -> Oscillation:
     wave = job.solve(equation, hint)
-    is_suspect = equation.is_forced and wave.result == Reason.invalid
+    is_suspect = equation.is_forced and int(wave.result.code) == Reason.invalid
     if is_suspect and not is_periodic(Collocation(equation, job.rtol)):
         raise ValueError(f"inputs does not repeat after the period {equation.input_period:g}")
     return wave

@@ -150,7 +150,7 @@ class Pursuit:
 
     def _attracts(self, found: Solution) -> bool:
         growth = found.exponents[0].real * (1 if self.search.is_discrete else found.curve.period)
-        return growth < _NEUTRAL * self.search.collocation.epsilon
+        return bool(growth < _NEUTRAL * self.search.collocation.epsilon)
 
     def _distances(self, recording: Recording, curve: Curve) -> tuple[float, float]:
         """From the curve to the first and to the last part of a record."""

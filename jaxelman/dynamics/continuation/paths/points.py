@@ -126,8 +126,10 @@ def take(columns: Sequence[np.ndarray], rows: Rows) -> list[np.ndarray]:
     return [column.take(rows, 0) for column in columns]
 
 
-def length(scaled: Vectors, weights: Float[np.ndarray, " size"]) -> Numbers:
-    return np.sqrt(np.square(scaled) @ weights)
+def length(
+    scaled: Float[np.ndarray, "*count size"], weights: Float[np.ndarray, " size"]
+) -> Float[np.ndarray, "*count"]:
+    return np.asarray(np.sqrt(np.square(scaled) @ weights))
 
 
 def peak(scaled: Vectors) -> Numbers:
