@@ -58,6 +58,7 @@ nav:
       - benchmarks/continuation.md
       - benchmarks/oscillations.md
       - benchmarks/delays.md
+      - benchmarks/exponents.md
       - benchmarks/unroll.md
       - benchmarks/design.md
       - benchmarks/fit.md

@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 BENCHMARKS = (
-    "orbits training sweeps continuation equilibrium_branches delays delays_interfaces unroll "
-    "oscillations roots design memory proofs fit trained reservoirs calls"
+    "orbits training sweeps continuation equilibrium_branches delays delays_interfaces exponents "
+    "unroll oscillations roots design memory proofs fit trained reservoirs calls"
 ).split()
 
 modules = ["pytest", *(f"benchmarks.{name}" for name in BENCHMARKS)]

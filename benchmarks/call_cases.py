@@ -91,6 +91,31 @@ def locating(n):
     return lambda gain: je.locate_bifurcation(build, fold, at={"gain": gain}), jnp.asarray(2.1)
 
 
+def turning(n):
+    """A discrete network with one unstable pair of multipliers, which gives it a closed curve."""
+    plane = np.linalg.qr(normal(n, 2))[0]
+    A = plane @ [[0.9, -0.8], [0.8, 0.9]] @ plane.T + 0.1 * normal(n, n) / n**0.5
+    return je.Elman.from_weights(A, normal(n, 1))
+
+
+def inhibiting(n, gain=2.0):
+    """Delayed neurons that inhibit each other, and oscillate from a gain of about 1.5."""
+    weights = -(1 + 0.3 * normal(n, n)) / n
+    return je.DelayedNetwork.from_weights(gain * weights, 2 + 0.2 * abs(normal(n, n)))
+
+
+def following_delayed(function, n):
+    return function, lambda gain: inhibiting(n, gain), {"gain": (0.5, 3)}
+
+
+def sweeping_delayed(count):
+    return je.sweep, inhibiting(3, np.linspace(3, 0.5, count)[:, None, None]), normal(3)
+
+
+def period_of(oscillation):
+    return oscillation.period
+
+
 def designing(period):
     network = elman()
     return keyed(je.design_input), network, run(network, jnp.tile(wave(period), (30, 1)))[-period:]
@@ -151,6 +176,12 @@ CASES = {
     "lyapunov": Case(
         "networks", (1, 31, 307), lambda k: (je.lyapunov, elman(k), wave()), True, jnp.sum
     ),
+    "lyapunov, delayed": Case(
+        "neurons",
+        (3, 11, 110),
+        lambda k: (partial(je.lyapunov, duration=300), inhibiting(k), 0.5),
+        True,
+    ),
     "find_orbits": Case(
         "starts", (16, 256, 2560), lambda k: (partial(je.find_orbits, starts=k), elman(), wave())
     ),
@@ -164,8 +195,24 @@ CASES = {
     ),
     "sweep": Case("networks", MANY, lambda k: (je.sweep, elman(k), wave())),
     "sweep_grid": Case("networks", MANY, gain_grid),
+    "sweep, delayed": Case("networks", (1, 31, 307), sweeping_delayed),
+    "oscillation": Case(
+        "neurons", (3, 11, 110), lambda k: (je.oscillation, turning(k)), True, period_of
+    ),
+    "oscillation, delayed": Case(
+        "neurons", (2, 5, 50), lambda k: (je.oscillation, inhibiting(k)), True, period_of
+    ),
+    "frequency_response": Case(
+        "neurons", (2, 5, 50), lambda k: (je.frequency_response, elman(n=k), np.ones(2), (0.1, 2))
+    ),
     "continuation": Case("neurons", (3, 7, 70), partial(following, je.continuation)),
     "bifurcation_diagram": Case("neurons", (3, 7, 70), partial(following, je.bifurcation_diagram)),
+    "continuation, delayed": Case(
+        "neurons", (2, 5, 50), partial(following_delayed, je.continuation)
+    ),
+    "bifurcation_diagram, delayed": Case(
+        "neurons", (2, 5, 17), partial(following_delayed, je.bifurcation_diagram)
+    ),
     "locate_bifurcation": Case(
         "neurons", (3, 7, 70), locating, True, lambda point: point.parameters["bias"]
     ),

@@ -1,37 +1,24 @@
 """JiTCDDE and tvboptim, set up as well as we know how for x' = -x + W tanh x(t - delays) + bias."""
 
-import contextlib
-import tempfile
 import warnings
 
 import jax
 import jax.numpy as jnp
 import jitcdde
 import numpy as np
-import symengine
 from tvboptim.experimental import network_dynamics as tvb
 from tvboptim.experimental.network_dynamics.coupling.base import DelayedCoupling
 from tvboptim.experimental.network_dynamics.dynamics.base import AbstractDynamics
 from tvboptim.experimental.network_dynamics.solvers import Heun
 
+from .jitcdde_setup import compile_to_c, jitcdde_equations
+
 
 def compile_jitcdde(W, delays, bias, ts):
     """Compile to C once, and return `run(history, tolerance)`."""
-    equations = [
-        bias[i]
-        - jitcdde.y(i)
-        + symengine.Add(
-            *(
-                W[i, j] * symengine.tanh(jitcdde.y(int(j), jitcdde.t - delays[i, j]))
-                for j in np.flatnonzero(W[i])
-            )
-        )
-        for i in range(len(W))
-    ]
+    equations = jitcdde_equations(W, delays, bias)
     solver = jitcdde.jitcdde(equations, max_delay=delays[W != 0].max(), verbose=False)
-    # Its build reads any pyproject.toml in the working directory.
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        solver.compile_C(simplify=False, do_cse=False)
+    compile_to_c(solver)
 
     def run(history, tolerance):
         solver.purge_past()

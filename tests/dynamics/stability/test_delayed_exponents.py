@@ -49,9 +49,9 @@ def test_mackey_glass(float32):
 
 
 @pytest.mark.thorough
-def test_a_chaotic_mam():
-    found = je.lyapunov(chaotic.mam(), 0.1, duration=5000)
-    assert (abs(found - np.array(chaotic.MAM.exponents)) < chaotic.MAM.allowed(5000)).all()
+def test_a_chaotic_mam(float32):
+    found = je.lyapunov(chaotic.mam(), 0.1, duration=1e4, count=4)
+    assert (abs(found - np.array(chaotic.MAM.exponents)) < chaotic.MAM.allowed(1e4)).all()
 
 
 @pytest.mark.thorough
