@@ -5,7 +5,7 @@ import sys
 
 BENCHMARKS = (
     "orbits training sweeps continuation equilibrium_branches delays delays_interfaces exponents "
-    "unroll oscillations roots design memory proofs fit trained reservoirs calls"
+    "unroll oscillations roots design memory proofs fit trained reservoirs responses calls"
 ).split()
 
 modules = ["pytest", *(f"benchmarks.{name}" for name in BENCHMARKS)]

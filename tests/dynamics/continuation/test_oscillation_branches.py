@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import scipy.optimize
 
 import jaxelman as je
 from tests.dynamics.continuation.cases import kinds
@@ -63,7 +64,7 @@ def test_mackey_glass_doubles_its_period(precision):
     _, cycles, doubled = je.bifurcation_diagram(build, {"tau": (2, 14.2)}, guess=0.9)
     assert_holds_cycles([cycles], "B5_mackey_glass_cycles", atol)
     (flip,) = cycles.bifurcations
-    assert flip.kind == "period_doubling" and flip.unstable == (0, 1)
+    assert flip.kind == "period_doubling" and flip.unstable == (0, 1) and flip.supercritical
     np.testing.assert_allclose(flip.parameters["tau"], 13.249215257565, atol=atol, rtol=0)
     assert doubled.ends == ("merged", "range") and not doubled.unstable.any()
     np.testing.assert_allclose(doubled.solutions.period[0], 2 * 39.1964960807, rtol=atol)
@@ -98,6 +99,32 @@ def test_a_subcritical_cycle_turns_at_a_fold():
     gain = fold.parameters["gain"]
     assert cycles.where(gain=gain + 1e-4).stable.tolist() == [False, True]
     assert len(cycles.where(gain=gain - 1e-4)) == 0
+
+
+@pytest.mark.thorough
+def test_a_cycle_that_grows_into_a_saddle_has_an_infinite_period():
+    def build(delay):
+        return je.DelayedNetwork.from_synapses([(0, 0, 2.6, 0.0), (0, 0, -1.3, delay)], bias=0.02)
+
+    ranges = {"delay": (0.1, 3)}
+    (hopf,) = je.continuation(build, ranges, guess=1.0).bifurcations
+    cycles = je.continuation(build, ranges, start=hopf)
+    assert cycles.ends == ("merged", "infinite_period") and not cycles.bifurcations
+    states = cycles.solutions[-1](np.linspace(0, float(cycles.solutions.period[-1]), 1000))
+    saddle = scipy.optimize.brentq(lambda x: 1.3 * np.tanh(x) - x + 0.02, -0.3, 0)
+    assert abs(states - saddle).min() < 1e-3
+
+
+@pytest.mark.thorough
+def test_a_relu_cycle_leaves_its_continuum_and_agrees_with_a_run():
+    def build(delay):
+        return je.DelayedNetwork.from_weights([[-3.0]], delay, bias=1.0, activation="relu")
+
+    _, cycles = je.bifurcation_diagram(build, {"delay": (0.1, 2)})
+    (wave,), times = cycles.where(delay=1.5), np.linspace(50, 60, 2001)
+    run = je.simulate(build(1.5), 0.5, times)
+    np.testing.assert_allclose(wave(times).min(), run.ys.min(), atol=1e-3)
+    assert cycles.success and wave.stable
 
 
 def test_cycles_join_two_hopf_points():
@@ -150,6 +177,7 @@ def test_a_forced_neuron_flips_and_breaks_its_symmetry():
         states = point.solution(np.linspace(0, float(point.solution.period), 256, endpoint=False))
         assert abs(np.log(abs(point.parameters["gain"]) * (1 - states**2)).mean()) < 1e-8
     flip, pitchfork = branch.bifurcations
+    assert pitchfork.supercritical and flip.supercritical is None
     means = je.continuation(build, ranges, start=pitchfork).where(gain=1.5).state_harmonics[:, 0, 0]
     assert abs(means[0]) > 0.5 and abs(means.sum()) < 1e-8
     with pytest.raises(ValueError, match="two curves"):

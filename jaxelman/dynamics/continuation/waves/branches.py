@@ -29,6 +29,7 @@ from .points import WavePoints
 # In a step the odd harmonics keep at least the first share of themselves. They are vanishing if
 # they keep less than the second.
 _LEAST_KEPT, _VANISHING = 0.25, 0.8
+_GREATEST_LEVEL = 8.0  # beyond it, the wiggles of an exponent tell of no event
 _SAMPLES_A_HARMONIC = 8  # for the extremes in a plot
 
 
@@ -38,22 +39,26 @@ class WaveBranches(AbstractKind):
     Attributes:
         multiple: How many periods of the input a forced oscillation spans.
         points_of: What solves for one member's points.
+        with_multiple: Gives the same kind for another multiple.
     """
 
     name, plural, height_label = "oscillation", "oscillations", "output {}, least and greatest"
 
     def __init__(
         self,
-        points_of: Callable[[int], WavePoints],
+        points_of: Callable[[int, int], WavePoints],
+        multiple: int,
         ranges: Ranges,
         fixed: Fixed,
         dtype: np.dtype,
     ):
-        self.points_of, self.fixed, self.names = functools.cache(points_of), fixed, tuple(ranges)
+        self.with_multiple = lambda other: WaveBranches(points_of, other, ranges, fixed, dtype)
+        self.points_of = functools.cache(functools.partial(points_of, multiple))
+        self.fixed, self.names = fixed, tuple(ranges)
         self.low, self.high = np.array([*ranges.values()], dtype).astype(float).T
         self.dtype, first = dtype, self.points_of(0)
         self.layout: Layout = first.layout
-        self.multiple, self.rtol = first.recipe.multiple, first.rtol
+        self.multiple, self.rtol = multiple, first.rtol
         self.weights, self.is_odd = self.layout.weights, self.layout.is_odd
         self.may_merge = not self.layout.is_forced or self.multiple % 2 == 0
 
@@ -90,13 +95,9 @@ class WaveBranches(AbstractKind):
         return metric @ z / (metric @ old.z[0])
 
     def _is_merging(self, old: Points, new: Points) -> bool:
-        is_critical = max(np.nanmin(abs(point.rates)) for point in (old, new)) < self.least_level
+        least_level = self.points_of(int(old.member[0])).least_level
+        is_critical = max(np.nanmin(abs(point.rates)) for point in (old, new)) < least_level
         return bool(is_critical) and self._odd_share(new.z[0], old) < _VANISHING
-
-    @property
-    def least_level(self) -> float:
-        """How near 1 a multiplier may be, and still surely show on which side it lies."""
-        return float(np.cbrt(self.rtol / 100))
 
     def ends(self, points: Points) -> Indices:
         return np.array([GOING if record.end is None else record.end for record in points.memory])
@@ -122,7 +123,9 @@ class WaveBranches(AbstractKind):
         )
 
     def levels(self, chain: Points) -> Float[np.ndarray, "count _"]:
-        return chain.rates
+        # Beside a huge multiplier, the stable ones come and go with the rounding.
+        is_lost = np.isnan(chain.exponents) & (chain.rates[:, :1] > _GREATEST_LEVEL)
+        return np.clip(np.where(is_lost, -np.inf, chain.rates), -_GREATEST_LEVEL, _GREATEST_LEVEL)
 
     def events(self, crossings: Crossings) -> list[Event]:
         return on_host(lambda: name_wave_events(self, crossings))

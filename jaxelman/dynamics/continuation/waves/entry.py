@@ -19,7 +19,7 @@ from ..arguments import NoBranchError, low_ends, require_untraced, trace_build
 from ..bifurcation import Bifurcation
 from ..families import AbstractFamily, BranchStarts, Build, Fixed, Hint, Ranges, Values, Varied
 from ..paths.explore import Departure
-from .births import from_hopf, from_oscillation
+from .births import from_hopf, from_oscillation, gives_birth
 from .branches import WaveBranches
 from .layout import Layout
 from .members import Recipe, WaveMember
@@ -122,9 +122,7 @@ class WaveFamily(AbstractFamily):
         fits = not self.types.is_forced if is_hopf else isinstance(point.solution, Oscillation)
         if not fits:
             raise TypeError(f"start is {point}, which is no point of this build's oscillations")
-        if point.kind == "period_doubling" and not np.isclose(
-            point.frequency * point.solution.period, np.pi, rtol=1e-3
-        ):
+        if not (is_hopf or gives_birth(point.kind, float(point.frequency * point.solution.period))):
             raise NoBranchError(
                 f"what is born at {point} jumps between two curves in each step, so it is no "
                 "oscillation; follow it in a network whose one step is two of these"
@@ -142,8 +140,8 @@ class WaveFamily(AbstractFamily):
         return WavePoints(self.member_type, recipe, ends, self.layout, rtol)
 
     def _kind(self, fixed: Fixed, multiple: int) -> WaveBranches:
-        points_of = functools.partial(self._points_of, fixed, multiple)
-        return WaveBranches(points_of, self.ranges, fixed, self.types.dtype)
+        points_of = functools.partial(self._points_of, fixed)
+        return WaveBranches(points_of, multiple, self.ranges, fixed, self.types.dtype)
 
     @classmethod
     def curve_through(cls, *_: object) -> NoReturn:

@@ -13,6 +13,7 @@ from ..delayed.equilibrium import Equilibrium
 from ..paths.kinds import Crossings, Event
 from ..paths.naming import name_events
 from ..paths.points import Indices, Points
+from .births import gives_birth, is_supercritical
 from .stability import turn_of_mode
 
 if TYPE_CHECKING:
@@ -41,6 +42,9 @@ def name_wave_events(kind: "WaveBranches", crossings: Crossings) -> list[Event]:
         own = [Event(row, name, wave, a, a / period, rank=rank) for name, a, rank in names]
         if wave.multipliers is None and any(event.kind == "branch_point" for event in own):
             own = _by_turns(own[0], linear, *sorted(counts)) or own
+        if len(own) == 1 and gives_birth(own[0].kind, own[0].frequency * period):
+            at = crossings.at.take([row])
+            own = [own[0]._replace(supercritical=is_supercritical(kind, at, own[0].kind))]
         events += own
     return events
 

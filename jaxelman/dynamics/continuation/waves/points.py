@@ -7,6 +7,7 @@ import numpy as np
 
 from ....core.results import Reason
 from ...oscillations.collocation import Linearisation
+from ...oscillations.curve import to_nodes, usable_harmonics
 from ...oscillations.newton import ROUGH, Resolution, SolvedCurve, most_harmonics, solve_curve
 from ...oscillations.search import with_phase_fixed
 from ...oscillations.wave import as_oscillation
@@ -22,13 +23,29 @@ from .stability import WaveStability, stability
 # A branch ends where its curves need more harmonics. From point to point they may grow by the
 # factor that follows, so that a step into the unresolvable fails soon.
 _MOST_HARMONICS, _MOST_GROWTH, _LEAST_ALLOWED = 2048, 4, 64
+_FEW_HARMONICS = 16  # fewer would save no time
 # The unit of a frequency, in its distance from a resonance and from zero. A step is at most a
 # sixteenth of a unit by default.
 _UNIT_BY_RESONANCE, _UNIT_BY_FREQUENCY = 8, 6
-# The relative residual of a tangent lies between these, as the follower asks.
-_TANGENT_TOLERANCES = 1e-9, 1e-5
+# The relative residual of a tangent is what the follower asks, up to this.
+_ROUGHEST_TANGENT = 1e-5
 # Rounding moves the logarithm of a multiplier by this many epsilons, and its mesh by the other.
 _NEUTRAL, _LEAST_NEUTRAL = 32, 1e-11
+
+
+def _harmonics_needed(linear: Linearisation, rtol: float) -> int | None:
+    """Fewer than the curve has, if the others hardly change the residual.
+
+    Slow modes blow up the rounding in some harmonics, which would else be kept for good.
+    """
+    curve, needed = linear.curve, None
+    while (needed or curve.highest) > _FEW_HARMONICS:
+        fewer = usable_harmonics((needed or curve.highest) / 2)
+        tail = to_nodes(curve.coefficients * (curve.orders > fewer)[:, None])
+        if abs(linear.apply(tail) / linear.units).max() > rtol / 2:
+            break
+        needed = fewer
+    return needed
 
 
 class WavePoints:
@@ -37,6 +54,7 @@ class WavePoints:
     Attributes:
         member_type: Gives the equations at a value of the parameter.
         least_frequency: Below this, steps in a forced frequency stop shrinking with it.
+        least_level: How near 1 a multiplier may be, and still surely show on which side it lies.
     """
 
     def __init__(
@@ -50,6 +68,7 @@ class WavePoints:
         self.member_type, self.recipe, self.layout, self.rtol = member_type, recipe, layout, rtol
         self.width = ends[1] - ends[0]
         self.most_harmonics = min(most_harmonics(layout.size), _MOST_HARMONICS)
+        self.least_level = float(np.cbrt(rtol / 100))
         self.least_frequency = member_type.least_frequency(ends)
 
     def member(self, value: float, rtol: float | None = None) -> WaveMember:
@@ -73,11 +92,13 @@ class WavePoints:
         allowed = max(_MOST_GROWTH * near.curve.highest, _LEAST_ALLOWED)
         limits = Resolution(min(allowed, self.most_harmonics), accepts_rough=True)
         curve = self.layout.curve(guess, near.curve, member)
+        curve = curve.resolved_to(near.needed or curve.highest)
         solved = solve_curve(member, curve, 0.0, limits, planes.correct)
         if isinstance(solved, Reason):
             return None
         system = PlaneSystem(self.layout, solved.linear, normals)
-        tangent = system.tangent(np.clip(tolerance, *_TANGENT_TOLERANCES)).packed(self.layout)
+        tolerance = np.clip(tolerance, 10 * self.rtol, max(10 * self.rtol, _ROUGHEST_TANGENT))
+        tangent = system.tangent(tolerance).packed(self.layout)
         return self.as_point(solved, tangent, self.record(solved, near, patient))
 
     def record_of(
@@ -97,7 +118,7 @@ class WavePoints:
         member: WaveMember = linear.collocation  # pyright: ignore[reportAssignmentType]
         found = known or stability(linear, near.stability, is_exact)
         travel, end = near.travel.onward(linear, member.value, self.width), None
-        if not member.is_forced and travel.is_slowing_down(curve.period):
+        if not member.is_forced and travel.is_slowing_down(linear):
             end = End.infinite_period
         elif 2 * curve.highest > self.most_harmonics:
             end = End.not_resolved
@@ -105,10 +126,11 @@ class WavePoints:
             end = End.not_resolved if travel.is_breaking_up(curve.highest, self.rtol) else None
         # Curves with corners converge slowly, so their neighbours aim for less.
         rtol = self.rtol if solved.error <= self.rtol else min(10 * solved.error, ROUGH)
+        needed = _harmonics_needed(linear, rtol)
         shown = solved if member.is_forced or not curve.swing.any() else with_phase_fixed(solved)
         wave = as_oscillation(member.equation, shown, found.exponents)
         return dataclasses.replace(
-            near, curve=curve, travel=travel, rtol=rtol, stability=found, wave=wave, end=end
+            near, curve=curve, travel=travel, rtol=rtol, stability=found, wave=wave, end=end, needed=needed
         )
 
     def scale(self, linear: Linearisation, record: WaveRecord) -> Vector:

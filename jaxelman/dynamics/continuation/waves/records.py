@@ -15,8 +15,9 @@ from .layout import Vector
 from .stability import WaveStability
 
 # A period grows without bound if it grows by this factor while the parameter moves by less than
-# this share of its range.
-_PERIOD_GROWTH, _STANDSTILL = 2.0, 1e-3
+# this share of its range. So it does in a canard explosion too, but there the curve does not spend
+# this share of its time within that share of its swing from one state.
+_PERIOD_GROWTH, _STANDSTILL, _LINGERING, _NEARBY = 1.25, 1e-3, 0.25, 0.02
 # Near a frequency whose period is a few whole steps, a discrete network's curve can fold without
 # end. We give up once its harmonics have grown by this factor more than a change of frequency
 # explains, which is e for each of so many radians, and are so many for each digit of accuracy.
@@ -65,9 +66,13 @@ class Travel(NamedTuple):
         units = np.maximum(high - low, linear.rounding / linear.collocation.epsilon**0.75)
         return np.maximum(units, _LEAST_UNIT * units.max() or 1)
 
-    def is_slowing_down(self, period: float) -> bool:
+    def is_slowing_down(self, linear: Linearisation) -> bool:
         """Whether the period grows without bound, as near a homoclinic orbit."""
-        return period > _PERIOD_GROWTH * self.period
+        if not linear.curve.period > _PERIOD_GROWTH * self.period:
+            return False
+        states = linear.states / linear.units
+        slowest = states[abs(np.diff(states, axis=0)).max(1).argmin()]
+        return (abs(states - slowest).max(1) < _NEARBY).mean() > _LINGERING
 
 
 @jax.tree_util.register_dataclass
@@ -82,6 +87,7 @@ class WaveRecord:
         stability: Its exponents.
         wave: The `Oscillation` that users get, once it is solved.
         end: Why a leg can go no further, or None.
+        needed: The highest harmonic that its neighbours begin with. None stands for all.
     """
 
     curve: Curve
@@ -91,3 +97,4 @@ class WaveRecord:
     stability: WaveStability | None = None
     wave: Any = None
     end: End | None = None
+    needed: int | None = None

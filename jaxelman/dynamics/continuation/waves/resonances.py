@@ -11,8 +11,9 @@ import numpy as np
 from ...oscillations.collocation import Linearisation
 from ...oscillations.equations import Symbols
 
-# A harmonic that is weaker than this, beside the strongest, is not watched.
-_WEAKEST_WATCHED = 1e-3
+# A harmonic that is weaker than this, beside the strongest, is not watched. Nor is one of higher
+# order: their resonances are too many, and the path follower still sees those that matter.
+_WEAKEST_WATCHED, _HIGHEST_WATCHED = 1e-3, 5
 # The norm of a power gives the spectral radius well enough, and far sooner than `eigvals`.
 _SQUARINGS = 3
 
@@ -21,7 +22,7 @@ def distance_to_resonance(linear: Linearisation) -> float:
     """The change of frequency that would take one of the curve's harmonics to the nearest pole."""
     curve, units = linear.curve, linear.units
     strengths = abs(curve.coefficients[1:] / units).max(1)
-    watched = 1 + np.flatnonzero(strengths > _WEAKEST_WATCHED * strengths.max())
+    watched = 1 + np.flatnonzero(strengths[:_HIGHEST_WATCHED] > _WEAKEST_WATCHED * strengths.max())
     watched, slopes = np.union1d(watched, [1]), linear.slopes.mean(0)
     eye = np.eye(len(units))
 

@@ -32,8 +32,8 @@ _ROUGH_EXPONENT, _FINE_EXPONENT = 0.1, 1e-4
 # So many points in a row use a neighbour's mesh without checking it against a finer one, unless the
 # logarithm of a multiplier is this near zero. Each check first thins the mesh by the factor.
 _MOST_UNCHECKED, _NEAR_ZERO, _THINNING = 4, 0.01, 0.9
-# Multipliers whose logarithms are all below this need no check. Their digits are often noise.
-_SUPERSTABLE = -16.0
+# No check is made if the leading logarithm is this far from zero, as its digits may be noise.
+_EXTREME = 14.0
 _STEPS_FOR_ANGLE, _STEPS_AT_ONCE = 4096, 256
 
 
@@ -86,10 +86,10 @@ def _of_delayed(
     if neighbour is not None:
         rates, age = np.real(neighbour.logarithms(0)), neighbour.age + 1
         is_trusted = not is_exact and age <= _MOST_UNCHECKED and abs(rates).min() > _NEAR_ZERO
-        if is_trusted or rates[0] < _SUPERSTABLE:
+        if is_trusted or abs(rates[0]) > _EXTREME:
             elements, tolerance = math.ceil(density * first), 10 * collocation.rtol
             logs = log_multipliers_on_mesh(collocation, curve, elements, count, tolerance)
-            if len(logs) and (is_trusted or logs[0].real < _SUPERSTABLE):
+            if len(logs) and (is_trusted or abs(logs[0].real) > _EXTREME):
                 return WaveStability(per_time(logs), period, density, age)
     density = max(_THINNING * density, 1.0)
     tried = math.ceil(density * first)
