@@ -57,6 +57,7 @@ nav:
       - benchmarks/sweeps.md
       - benchmarks/continuation.md
       - benchmarks/oscillations.md
+      - benchmarks/responses.md
       - benchmarks/delays.md
       - benchmarks/exponents.md
       - benchmarks/unroll.md

@@ -39,6 +39,15 @@ def test_a_delayed_model_has_hopf_points(command, tmp_path):
     assert outcome.status == 2 and "gain, delays, decay" in outcome.err
 
 
+def test_a_delayed_model_is_followed_to_its_cycles(command, tmp_path):
+    (model := tmp_path / "delayed.toml").write_text('model = "delayed"\nW = [[-2]]\ndelays = 1\n')
+    options = "continue", model, "--vary", "delays=0:2", "--depth", "1"
+    outcome = command(*options, "--plot", tmp_path / "b.png")
+    assert outcome.status == 0 and f"period {2 * np.pi / 3**0.5:.6g} to 5.47075" in outcome.out
+    _, cycles = json.loads(command(*options, "--json").out)["branches"]
+    assert cycles["kind"] == "oscillation" and abs(cycles["period"][-1] - 5.4707468076) < 1e-8
+
+
 @pytest.mark.parametrize(
     "options, message",
     [

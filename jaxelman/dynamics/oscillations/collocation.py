@@ -118,6 +118,9 @@ class Linearisation:
         coupling, size = self.collocation.coupling, abs(self.states).max(0)
         values = abs(self.response.values).max(0)
         if coupling is None:
+            if self.collocation.is_forced:  # the input sees its time rounded
+                steepest = abs(np.diff(self.response.values, axis=0)).max(0, initial=0)
+                values += len(self.states) * steepest / _ROUNDINGS
             return values + abs(self.slopes).max(0) @ size
         values += abs(self.slopes * self.states).max(0)
         received = abs(coupling.weights).sum(0) @ values + abs(self.response.drive).max(0)

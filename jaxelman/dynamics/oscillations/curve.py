@@ -38,7 +38,8 @@ def usable_harmonics(least: float) -> int:
 def to_coefficients(values: NodeValues) -> Coefficients:
     """The series through an odd number of nodes."""
     xp, count = namespace(values), values.shape[-2]
-    factors = np.r_[1, np.full(count // 2, 2)].astype(values.dtype)[:, None] / count
+    factors = np.full((count // 2 + 1, 1), 2 / count, values.dtype)
+    factors[0] /= 2
     return xp.fft.rfft(values, axis=-2) * factors
 
 
@@ -46,7 +47,8 @@ def to_nodes(coefficients: Coefficients) -> NodeValues:
     """The series' values at as many nodes as determine it."""
     xp, highest = namespace(coefficients), coefficients.shape[-2] - 1
     count = 2 * highest + 1
-    factors = np.r_[1, np.full(highest, 0.5)].astype(coefficients.real.dtype)[:, None] * count
+    factors = np.full((highest + 1, 1), count / 2, coefficients.real.dtype)
+    factors[0] *= 2
     return xp.fft.irfft(coefficients * factors, count, axis=-2)
 
 

@@ -64,6 +64,7 @@ def test_a_linear_network_gives_its_transfer_function_and_its_narrow_peak():
     assert abs(branch.parameters["frequency"] - 2).min() < 1e-4 and not branch.unstable.any()
 
 
+@pytest.mark.thorough
 def test_a_pole_leaves_a_gap():
     A = np.array([[np.cos(2), -np.sin(2)], [np.sin(2), np.cos(2)]])
     with pytest.warns(je.NumericalWarning):

@@ -102,7 +102,7 @@ def test_a_subcritical_cycle_turns_at_a_fold():
 
 
 @pytest.mark.thorough
-def test_a_cycle_that_grows_into_a_saddle_has_an_infinite_period():
+def test_a_cycle_that_grows_into_a_saddle_has_an_infinite_period(precision):
     def build(delay):
         return je.DelayedNetwork.from_synapses([(0, 0, 2.6, 0.0), (0, 0, -1.3, delay)], bias=0.02)
 
@@ -139,6 +139,7 @@ def test_cycles_join_two_hopf_points():
     plt.close("all")
 
 
+@pytest.mark.thorough
 def test_a_diagram_finds_the_equilibria_from_a_cycle():
     wave = je.oscillation(neuron(), guess=[[1], [0], [-1], [0]], period=5.0)
     cycles, rest, second = je.bifurcation_diagram(
@@ -184,6 +185,7 @@ def test_a_forced_neuron_flips_and_breaks_its_symmetry():
         je.continuation(build, ranges, start=flip)
 
 
+@pytest.mark.thorough
 def test_the_circle_of_a_map_shrinks_to_its_centre():
     def build(growth):
         return circle_map(growth, 0.7, twist=0.5), [[0.0]]

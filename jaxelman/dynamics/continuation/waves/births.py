@@ -71,7 +71,9 @@ def is_supercritical(kind: "WaveBranches", at: Points, name: str) -> bool | None
 
 def _twice(near: WaveRecord) -> WaveRecord:
     curve = Curve(np.kron(near.curve.coefficients, [[1], [0]])[:-1], near.curve.frequency / 2)
-    return dataclasses.replace(near, curve=curve.resolved_to(usable_harmonics(curve.highest)), needed=None)
+    return dataclasses.replace(
+        near, curve=curve.resolved_to(usable_harmonics(curve.highest)), needed=None
+    )
 
 
 def _along_mode(

@@ -29,7 +29,7 @@ from .points import WavePoints
 # In a step the odd harmonics keep at least the first share of themselves. They are vanishing if
 # they keep less than the second.
 _LEAST_KEPT, _VANISHING = 0.25, 0.8
-_GREATEST_LEVEL = 8.0  # beyond it, the wiggles of an exponent tell of no event
+_GREATEST_LEVEL = 5.0  # beyond it, the wiggles of an exponent tell of no event
 _SAMPLES_A_HARMONIC = 8  # for the extremes in a plot
 
 

@@ -130,7 +130,14 @@ class WavePoints:
         shown = solved if member.is_forced or not curve.swing.any() else with_phase_fixed(solved)
         wave = as_oscillation(member.equation, shown, found.exponents)
         return dataclasses.replace(
-            near, curve=curve, travel=travel, rtol=rtol, stability=found, wave=wave, end=end, needed=needed
+            near,
+            curve=curve,
+            travel=travel,
+            rtol=rtol,
+            stability=found,
+            wave=wave,
+            end=end,
+            needed=needed,
         )
 
     def scale(self, linear: Linearisation, record: WaveRecord) -> Vector:

@@ -58,7 +58,8 @@ class Travel(NamedTuple):
         return Travel(extremes, self.value, min(self.period, curve.period), *last)
 
     def is_breaking_up(self, highest: int, rtol: float) -> bool:
-        return highest > max(_SHARPENING * self.harmonics, -_HARMONICS_A_DIGIT * math.log10(rtol))
+        most = max(_SHARPENING * self.harmonics, -_HARMONICS_A_DIGIT * math.log10(rtol))
+        return bool(highest > most)
 
     def units(self, linear: Linearisation) -> Entries:
         """How far each entry has moved, unless the rounding of what reaches it hides that."""
@@ -72,7 +73,7 @@ class Travel(NamedTuple):
             return False
         states = linear.states / linear.units
         slowest = states[abs(np.diff(states, axis=0)).max(1).argmin()]
-        return (abs(states - slowest).max(1) < _NEARBY).mean() > _LINGERING
+        return bool((abs(states - slowest).max(1) < _NEARBY).mean() > _LINGERING)
 
 
 @jax.tree_util.register_dataclass

@@ -5,6 +5,7 @@ or of the averaged network, while the cost of the multipliers grows without boun
 period we let the same curve take that period.
 """
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -29,11 +30,21 @@ _LEAST_STABLE = 2
 _LEAST_LOGARITHM = -40.0
 # The error allowed in a discrete network's exponent, over its square. Both keep the sign sure.
 _ROUGH_EXPONENT, _FINE_EXPONENT = 0.1, 1e-4
-# So many points in a row use a neighbour's mesh without checking it against a finer one, unless the
-# logarithm of a multiplier is this near zero. Each check first thins the mesh by the factor.
-_MOST_UNCHECKED, _NEAR_ZERO, _THINNING = 4, 0.01, 0.9
-# No check is made if the leading logarithm is this far from zero, as its digits may be noise.
-_EXTREME = 14.0
+# Away from events, an error of this share of the exponent that is nearest to zero is allowed too.
+_SHARE_OF_EXPONENT = 0.01
+# So many points in a row use a neighbour's mesh without checking it against a finer one, and ask
+# Arnoldi's method for no more than this accuracy. Each check first thins the mesh by the factor.
+_MOST_UNCHECKED, _ROUGH_MULTIPLIERS, _THINNING = 5, 1e-7, 0.9
+# If the logarithm of a multiplier is this near zero, an event may be near, so fewer go unchecked.
+_NEAR_ZERO, _MOST_UNCHECKED_NEAR_ZERO = 0.01, 2
+# Leading logarithms below this need no check, and their digits may be noise.
+_SUPERSTABLE = -14.0
+# An unstable multiplier blows up the error of the trivial solution. Beyond this power of 1 / rtol
+# we leave that in, and drop the multiplier nearest to 1 if any logarithm is below the second.
+_UNDEFLATED, _NEAR_TRIVIAL = 0.25, 3.0
+# Arnoldi's tolerance is relative to the leading multiplier, so it is divided by that, down to this.
+_LEAST_TOLERANCE = 1e-10
+_GIANT = math.log(1e5)  # near a saddle, a larger multiplier hides the others
 _STEPS_FOR_ANGLE, _STEPS_AT_ONCE = 4096, 256
 
 
@@ -52,6 +63,10 @@ class WaveStability(NamedTuple):
     density: float = 1.0
     age: int = 0
 
+    @property
+    def is_near_zero(self) -> bool:
+        return bool(abs(np.real(self.exponents)).min() * self.period < _NEAR_ZERO)
+
     def logarithms(self, neutral: float) -> Complex[np.ndarray, " _"]:
         """Of the multipliers, with angles in [0, π]. One within `neutral` of 0 counts as stable."""
         rates, angles = np.real(self.exponents) * self.period, np.imag(self.exponents) * self.period
@@ -63,11 +78,13 @@ def stability(
 ) -> WaveStability:
     """A neighbour on the branch tells how many exponents are wanted, and on what mesh.
 
-    They are as exact as those of `oscillation` if that is asked for, or if one is near zero.
+    They are as exact as those of `oscillation` if that is asked for.
     """
     unstable = 0 if neighbour is None else int((np.real(neighbour.exponents) > 0).sum())
     if linear.collocation.coupling is None:
         error = _FINE_EXPONENT if is_exact else _ROUGH_EXPONENT
+        if not is_exact and neighbour is not None and not neighbour.is_near_zero:
+            error = max(error, _SHARE_OF_EXPONENT / abs(neighbour.exponents).min())
         return _of_map(linear, unstable + _LEAST_STABLE, error)
     return _of_delayed(linear, max(MULTIPLIERS, unstable + 2 * _LEAST_STABLE), neighbour, is_exact)
 
@@ -78,23 +95,42 @@ def _of_delayed(
     collocation, period = linear.collocation, bounded_period(linear)
     curve = linear.curve._replace(frequency=2 * math.pi / period)
     first = max(first_mesh(collocation, curve, abs(linear.slopes).max(0)), 1)
-    density = 1.0 if neighbour is None else neighbour.density
+    density, digits = 1.0 if neighbour is None else neighbour.density, -math.log(collocation.rtol)
+    leading = 0.0 if neighbour is None else neighbour.logarithms(0)[0].real
+    keeps_trivial = not collocation.is_forced and leading > _UNDEFLATED * digits
+    if keeps_trivial:
+        collocation = copy.copy(collocation)
+        collocation.is_forced = True
 
     def per_time(logs: Complex[np.ndarray, " _"]) -> Complex[np.ndarray, " _"]:
+        if keeps_trivial and len(logs) > 1 and logs[-1].real < _NEAR_TRIVIAL:
+            logs = np.delete(logs, abs(logs).argmin())
         return np.real(logs) / period + 1j * (np.imag(logs) / period)
 
     if neighbour is not None:
-        rates, age = np.real(neighbour.logarithms(0)), neighbour.age + 1
-        is_trusted = not is_exact and age <= _MOST_UNCHECKED and abs(rates).min() > _NEAR_ZERO
-        if is_trusted or abs(rates[0]) > _EXTREME:
-            elements, tolerance = math.ceil(density * first), 10 * collocation.rtol
+        age, is_near = neighbour.age + 1, neighbour.is_near_zero
+        most = _MOST_UNCHECKED_NEAR_ZERO if is_near else _MOST_UNCHECKED
+        is_trusted = not is_exact and age <= most
+        if is_trusted or keeps_trivial or leading < _SUPERSTABLE:
+            elements = math.ceil(density * first)
+            tolerance = max(10 * collocation.rtol, 0 if is_near else _ROUGH_MULTIPLIERS)
+            tolerance = max(tolerance * math.exp(-max(leading, 0)), _LEAST_TOLERANCE)
             logs = log_multipliers_on_mesh(collocation, curve, elements, count, tolerance)
-            if len(logs) and (is_trusted or abs(logs[0].real) > _EXTREME):
+            if len(logs) and keeps_trivial and logs[0].real > _GIANT:
+                return _with_leading(neighbour, logs[0].real, period)
+            if len(logs) and (is_trusted or logs[0].real < _SUPERSTABLE):
                 return WaveStability(per_time(logs), period, density, age)
     density = max(_THINNING * density, 1.0)
     tried = math.ceil(density * first)
     logs, elements = log_multipliers(collocation, curve, tried, count)
     return WaveStability(per_time(logs), period, density * elements / tried)
+
+
+def _with_leading(neighbour: WaveStability, leading: float, period: float) -> WaveStability:
+    """Beside a giant multiplier the others are noise, so keep a neighbour's."""
+    logs = neighbour.exponents[np.real(neighbour.exponents) > 0] * neighbour.period
+    rates = np.where(np.real(logs) == logs[0].real, leading, np.minimum(np.real(logs), leading))
+    return WaveStability((rates + 1j * np.imag(logs)) / period, period, neighbour.density)
 
 
 def bounded_period(linear: Linearisation) -> float:
@@ -130,7 +166,9 @@ def _of_map(linear: Linearisation, wanted: int, error: float) -> WaveStability:
             break
         count *= 2
     # The two exponents of a complex pair differ only by their errors, and must cross together.
-    errors = collocation.rtol + error * np.square(rates[1:])
+    errors = collocation.rtol + np.minimum(
+        error * np.square(rates[1:]), _SHARE_OF_EXPONENT * abs(rates[1:])
+    )
     groups = np.append(0, np.cumsum(-np.diff(rates) > errors))
     rates = (np.bincount(groups, rates) / np.bincount(groups))[groups]
     return WaveStability(rates[np.isfinite(rates)] + 0j, bounded_period(linear))
