@@ -11,7 +11,8 @@ the same way on every element, whatever its length. Block Arnoldi iteration find
 eigenvalues, and the mesh is refined until they stand still.
 
 A self-sustained wave can slide along itself. That solution is carried along and taken out of the
-others. So the trivial multiplier never appears, and hides neither one near 1 nor a tiny one.
+others. So the trivial multiplier never appears, and hides neither one near 1 nor a tiny one. But a
+large multiplier blows up that solution's error. Then we leave it in, and drop the one nearest to 1.
 """
 
 import functools
@@ -43,6 +44,10 @@ _LEAST_LOG = math.log(1e-15)
 # Where flat activations wipe out every change, all multipliers are 0, and rounding scatters them.
 # They show as tiny ones that differ from mesh to mesh by more than this share.
 _NOISY_LOG, _LEAST_NOISY = math.log(1e-7), 0.05
+# A multiplier is large beyond this power of 1 / rtol. It may hide behind the trivial solution, if
+# that misses its own start by this share after a period.
+_LARGE_POWER, _MOST_DRIFT = 0.25, 1e-3
+_NEAR_TRIVIAL = 3.0  # a list whose logarithms are all greater ends before the trivial one
 _BLOCK, _MOST_VECTORS = 8, 1024
 _SHORTEST_STRETCH = 8  # elements between rescalings, which keep a long period from underflowing
 _NOISE = 1e-13  # what rounding leaves of a vector or a multiplier, as a share of the largest
@@ -118,7 +123,7 @@ class Monodromy:
             np.kron(element.inflow[:, None], eye),
             np.kron(element.outflow, eye),
         )
-        self.size, self.sliding = (self.memory * p + 1) * n, np.zeros((0, 0))
+        self.size, self.sliding, self.drift = (self.memory * p + 1) * n, np.zeros((0, 0)), 0.0
         if not collocation.is_forced:
             velocity = curve.velocity()
             along = (_on_mesh(velocity, elements, element.points) / units).reshape(elements, -1, 1)
@@ -129,7 +134,7 @@ class Monodromy:
         """The pasts one period later, and the logarithm of a factor that they still lack."""
         stop_if_cancelled()
         elements, memory, n = len(self.slopes), self.memory, len(self.outflow)
-        slides, growth = self.sliding.shape[1], 0.0
+        slides, growth, slid = self.sliding.shape[1], 0.0, 0.0
         state = np.hstack([self.sliding, pasts]) if slides else pasts
         stretch = max(memory, _SHORTEST_STRETCH)
         for first in range(0, elements, stretch):
@@ -142,12 +147,17 @@ class Monodromy:
                 z[memory + k], end = self.slopes[first + k] * y, self.outflow @ y
             state = np.concatenate([z[count:].reshape(-1, columns), end])
             if slides:
-                state[:, 0] /= abs(state[:, 0]).max()
+                size = np.linalg.norm(state[:, 0])
+                state[:, 0], slid = state[:, 0] / size, slid + np.log(size)
                 state[:, 1:] = _without(state[:, :1], state[:, 1:])
             size = abs(state[:, slides:]).max() or 1.0
             state[:, slides:] /= size
             growth += math.log(size)
-        return (_without(self.sliding, state[:, 1:]) if slides else state), growth
+        if not slides:
+            return state, growth
+        others = _without(self.sliding, state)
+        self.drift = np.linalg.norm(others[:, 0]) + abs(slid - np.log(np.linalg.norm(self.sliding)))
+        return others[:, 1:], growth
 
 
 def _averaged_at_kinks(element: _Element, states: Nodes, values: Nodes, slopes: Nodes) -> Nodes:
@@ -209,9 +219,29 @@ def log_multipliers_on_mesh(
     They include all outside the unit circle, and are `count` in all unless the others are lost in
     rounding or crowd too closely. None are returned if even the first cannot be found.
     """
-    monodromy = Monodromy(collocation, curve, elements)
+    monodromy, large = Monodromy(collocation, curve, elements), large_logarithm(collocation)
+    logs = _leading_logarithms(monodromy, count, tolerance)
+    is_doubtful = monodromy.drift > _MOST_DRIFT or (np.real(logs) > large).any()
+    if collocation.is_forced or not is_doubtful:
+        return logs
+    monodromy.sliding = np.zeros((0, 0))
+    with_trivial = _leading_logarithms(monodromy, count + 1, tolerance)
+    if not (np.real(with_trivial) > large).any():
+        return logs
+    if (noise := with_trivial[0].real + math.log(collocation.rtol)) > 0:
+        return with_trivial[np.real(with_trivial) > noise]  # the trivial one is lost with the rest
+    has_trivial = len(with_trivial) > 1 and with_trivial[-1].real < _NEAR_TRIVIAL
+    return np.delete(with_trivial, abs(with_trivial).argmin()) if has_trivial else with_trivial
+
+
+def large_logarithm(collocation: Collocation) -> float:
+    """That of a multiplier which costs the others much of their accuracy."""
+    return -_LARGE_POWER * math.log(collocation.rtol)
+
+
+def _leading_logarithms(monodromy: Monodromy, count: int, tolerance: float) -> Logarithms:
     # Over less than a delay the past is mostly just moved along, and the multipliers crowd.
-    periods = max(monodromy.memory // elements, 1)
+    periods = max(monodromy.memory // len(monodromy.slopes), 1)
 
     def apply(pasts: Pasts) -> tuple[Pasts, float]:
         total = 0.0

@@ -113,6 +113,17 @@ def test_a_cycle_that_grows_into_a_saddle_has_an_infinite_period(precision):
     states = cycles.solutions[-1](np.linspace(0, float(cycles.solutions.period[-1]), 1000))
     saddle = scipy.optimize.brentq(lambda x: 1.3 * np.tanh(x) - x + 0.02, -0.3, 0)
     assert abs(states - saddle).min() < 1e-3
+    # Time near the saddle adds to the multiplier's logarithm at the sum of its two leading roots.
+    rows = abs(cycles.solutions.period[:, None] - np.array([25, 45])).argmin(0)
+    delays = np.asarray(cycles.parameters["delay"])[rows]
+    waves = [
+        je.oscillation(build(d), guess=cycles.solutions[i])
+        for d, i in zip(delays, rows, strict=True)
+    ]
+    logs = [np.log(abs(wave.multipliers[0])) for wave in waves]
+    roots = je.characteristic_roots(build(delays[1]), [saddle]).roots
+    slope = (logs[1] - logs[0]) / (waves[1].period - waves[0].period)
+    np.testing.assert_allclose(slope, roots[:2].real.sum(), rtol=0.02)
 
 
 @pytest.mark.thorough

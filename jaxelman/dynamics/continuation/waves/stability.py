@@ -5,7 +5,6 @@ or of the averaged network, while the cost of the multipliers grows without boun
 period we let the same curve take that period.
 """
 
-import copy
 import math
 from typing import NamedTuple
 
@@ -16,7 +15,12 @@ from jaxtyping import Complex
 from ...oscillations.collocation import Entries, Linearisation
 from ...oscillations.equations import Coupling
 from ...oscillations.exponents import birkhoff_weights, curve_exponents, first_vectors
-from ...oscillations.multipliers import first_mesh, log_multipliers, log_multipliers_on_mesh
+from ...oscillations.multipliers import (
+    first_mesh,
+    large_logarithm,
+    log_multipliers,
+    log_multipliers_on_mesh,
+)
 from ...oscillations.wave import MULTIPLIERS
 
 # The longest period, in steps or in a delayed network's slowest times, and the highest frequency,
@@ -39,9 +43,6 @@ _MOST_UNCHECKED, _ROUGH_MULTIPLIERS, _THINNING = 5, 1e-7, 0.9
 _NEAR_ZERO, _MOST_UNCHECKED_NEAR_ZERO = 0.01, 2
 # Leading logarithms below this need no check, and their digits may be noise.
 _SUPERSTABLE = -14.0
-# An unstable multiplier blows up the error of the trivial solution. Beyond this power of 1 / rtol
-# we leave that in, and drop the multiplier nearest to 1 if any logarithm is below the second.
-_UNDEFLATED, _NEAR_TRIVIAL = 0.25, 3.0
 # Arnoldi's tolerance is relative to the leading multiplier, so it is divided by that, down to this.
 _LEAST_TOLERANCE = 1e-10
 _GIANT = math.log(1e5)  # near a saddle, a larger multiplier hides the others
@@ -80,6 +81,8 @@ def stability(
 
     They are as exact as those of `oscillation` if that is asked for.
     """
+    if neighbour is not None and not len(neighbour.exponents):
+        neighbour = None
     unstable = 0 if neighbour is None else int((np.real(neighbour.exponents) > 0).sum())
     if linear.collocation.coupling is None:
         error = _FINE_EXPONENT if is_exact else _ROUGH_EXPONENT
@@ -95,28 +98,23 @@ def _of_delayed(
     collocation, period = linear.collocation, bounded_period(linear)
     curve = linear.curve._replace(frequency=2 * math.pi / period)
     first = max(first_mesh(collocation, curve, abs(linear.slopes).max(0)), 1)
-    density, digits = 1.0 if neighbour is None else neighbour.density, -math.log(collocation.rtol)
+    density = 1.0 if neighbour is None else neighbour.density
     leading = 0.0 if neighbour is None else neighbour.logarithms(0)[0].real
-    keeps_trivial = not collocation.is_forced and leading > _UNDEFLATED * digits
-    if keeps_trivial:
-        collocation = copy.copy(collocation)
-        collocation.is_forced = True
+    is_large = not collocation.is_forced and leading > large_logarithm(collocation)
 
     def per_time(logs: Complex[np.ndarray, " _"]) -> Complex[np.ndarray, " _"]:
-        if keeps_trivial and len(logs) > 1 and logs[-1].real < _NEAR_TRIVIAL:
-            logs = np.delete(logs, abs(logs).argmin())
         return np.real(logs) / period + 1j * (np.imag(logs) / period)
 
     if neighbour is not None:
         age, is_near = neighbour.age + 1, neighbour.is_near_zero
         most = _MOST_UNCHECKED_NEAR_ZERO if is_near else _MOST_UNCHECKED
         is_trusted = not is_exact and age <= most
-        if is_trusted or keeps_trivial or leading < _SUPERSTABLE:
+        if is_trusted or is_large or leading < _SUPERSTABLE:
             elements = math.ceil(density * first)
             tolerance = max(10 * collocation.rtol, 0 if is_near else _ROUGH_MULTIPLIERS)
             tolerance = max(tolerance * math.exp(-max(leading, 0)), _LEAST_TOLERANCE)
             logs = log_multipliers_on_mesh(collocation, curve, elements, count, tolerance)
-            if len(logs) and keeps_trivial and logs[0].real > _GIANT:
+            if len(logs) and is_large and logs[0].real > _GIANT:
                 return _with_leading(neighbour, logs[0].real, period)
             if len(logs) and (is_trusted or logs[0].real < _SUPERSTABLE):
                 return WaveStability(per_time(logs), period, density, age)
