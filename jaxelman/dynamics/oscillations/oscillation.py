@@ -35,7 +35,7 @@ FunctionOfTime = Callable[[Array], Numbers]
 DEFAULT_RTOL = {4: 1e-5, 8: 1e-10}
 _LEAST_RTOL = 8  # in epsilons
 # The linear algebra is dense in the neurons, so beyond these sizes it would take many minutes.
-_MOST_DISCRETE, _MOST_DELAYED = 1024, 256
+_MOST_DISCRETE, MOST_DELAYED = 1024, 256
 _MOST_MULTIPLIERS = 256
 _GUESS_SAMPLES = 243
 
@@ -134,7 +134,7 @@ def as_equation(
     is_delayed = isinstance(network, AbstractDelayedNetwork)
     checked: Any = network if is_delayed else as_network(network)
     size, most = (
-        (checked.size, _MOST_DELAYED) if is_delayed else (state_size(checked), _MOST_DISCRETE)
+        (checked.size, MOST_DELAYED) if is_delayed else (state_size(checked), _MOST_DISCRETE)
     )
     if size > most:
         kind, cure = ("delayed", "simulate") if is_delayed else ("discrete", "a plain run")

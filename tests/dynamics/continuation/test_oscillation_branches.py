@@ -99,6 +99,10 @@ def test_a_subcritical_cycle_turns_at_a_fold():
     gain = fold.parameters["gain"]
     assert cycles.where(gain=gain + 1e-4).stable.tolist() == [False, True]
     assert len(cycles.where(gain=gain - 1e-4)) == 0
+    # Between the fold and the Hopf point a large history reaches the cycle, though rest is stable.
+    between = {"gain": (gain + rest.bifurcations[0].parameters["gain"]) / 2}
+    reached = je.continuation(lambda gain: (build(gain), 2.0), {"gain": (1, 2)}, at=between)
+    assert reached.kind == "oscillation"
 
 
 @pytest.mark.thorough

@@ -4,18 +4,19 @@ import functools
 from collections.abc import Iterator
 
 import numpy as np
+from jaxtyping import Float
 
 from ....core.checks import float_dtype
+from ...oscillations.oscillation import MOST_DELAYED
 from ..delayed.entry import EquilibriumFamily
 from ..delayed.family import split_built
 from ..families import BranchStarts, Fixed, Hint, Varied
-from ..paths.points import Points
 from .entry import WaveFamily
 from .starts import hint_of
 
 
 class ReachedFamily(EquilibriumFamily):
-    """A search for a cycle takes seconds to compile, so it is left out where none is likely."""
+    """A cycle can surround a stable equilibrium, so only a run tells which of them is reached."""
 
     def starts(self, p: Varied, fixed: Fixed, hint: Hint | None) -> Iterator[list[BranchStarts]]:
         groups = super().starts(p, fixed, hint)
@@ -28,8 +29,8 @@ class ReachedFamily(EquilibriumFamily):
             member, rest = chunk.members.item(), chunk.solve()
             own, value = hint_of(member, hint), float(p[member, 0])
             history = self._history(member, value, fixed) if own is None else own.value
-            is_stable = rest.rows and not rest.unstable.any()
-            if not ((is_stable and own is None) or _rests_at(history, rest)):
+            size = (rest.z.shape[1] - 1) // 2
+            if size <= MOST_DELAYED and not _rests_at(history, rest.z[:, :size]):
                 start = history if callable(history) else np.asarray(history, float_dtype())
                 cycle = waves().start(member, value, fixed, waves().as_hint("start", start))
                 if cycle.solve().rows:
@@ -47,9 +48,8 @@ class ReachedFamily(EquilibriumFamily):
         return 0.0 if history is None else history
 
 
-def _rests_at(history: object, rest: Points) -> bool:
-    """Whether a history is that equilibrium itself, up to rounding."""
-    if callable(history) or not rest.rows:
+def _rests_at(history: object, found: Float[np.ndarray, "count n"]) -> bool:
+    """Whether a history is the equilibrium that was found, if any, up to rounding."""
+    if callable(history) or not len(found):
         return False
-    state = rest.z[0, : (rest.z.shape[1] - 1) // 2]
-    return np.allclose(history, state, rtol=16 * np.finfo(float_dtype()).eps, atol=0)  # pyright: ignore[reportArgumentType]
+    return np.allclose(history, found[0], rtol=16 * np.finfo(float_dtype()).eps, atol=0)  # pyright: ignore[reportArgumentType]
