@@ -98,7 +98,8 @@ _MESSAGES = {
     ),
     Reason.no_oscillation: "no oscillation is near the guess; try a closer one, or none",
     Reason.not_resolved: (
-        "the oscillation is too sharp or too long to be resolved; raise max_harmonics or rtol"
+        "the oscillation is too sharp or too long to be resolved, or its curve breaks up; "
+        "je.oscillation takes a greater max_harmonics or rtol"
     ),
 }
 
