@@ -120,7 +120,8 @@ def strong():
             states = np.asarray(calls[name]())
             same = abs(states - simulated).max((1, 2))[settles] < 1e-6
             solved = ensemble.solved(states).mean()
-            cells.append(f"{time / count * 1e6:.3g}, {solved:.2%}, {same.mean():.2%}")
+            microseconds = float(f"{time / count * 1e6:.3g}")
+            cells.append(f"{microseconds:g}, {solved:.2%}, {same.mean():.2%}")
         print_row(f"{n}, {period}", count, f"{settles.mean():.0%}", *cells)
 
 
