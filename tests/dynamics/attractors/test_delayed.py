@@ -59,6 +59,7 @@ def test_a_given_duration_that_is_too_short_resolves_nothing():
     assert_allclose(table.end.sel(case="longer delay"), -2 * np.tanh(0.5), atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_each_neuron_is_judged_on_its_own_scale(float32):
     # The first neuron rests far out. The second is the usual one, in units of `scale`.
     def build(scale, delay):

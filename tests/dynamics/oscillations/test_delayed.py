@@ -69,6 +69,7 @@ def test_a_long_delay_gives_a_nearly_square_wave(delay, precision):
     assert abs(wave(times)).max() == pytest.approx(1.91501, abs=1e-3)  # x = 2 tanh(x)
 
 
+@pytest.mark.thorough
 def test_a_steep_activation_nears_the_relay():
     # With f = sign the state relaxes towards ±1, and turns one delay after it crosses 0.
     wave = je.oscillation(neuron(1.0, -1.0, activation=lambda x: jnp.tanh(200 * x)))

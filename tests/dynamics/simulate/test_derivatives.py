@@ -82,6 +82,7 @@ def test_the_derivative_gets_a_larger_ring_than_its_run_needs():
     np.testing.assert_allclose(gradient, (above - below) / 2e-5, rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_long_derivative_shows_progress_and_hears_ctrl_c(monkeypatch):
     shares = []
 
@@ -133,6 +134,7 @@ def test_derivatives_reach_what_functions_close_over():
         np.testing.assert_allclose(mode(second)(values), jax.grad(exact)(values), atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_derivative_in_the_time_of_a_jump_in_the_history(float32):
     """x' = -x(t - 2) loses as much as the history lasts."""
     network = je.DelayedNetwork.from_weights([[-1]], 2, decay=0, activation="identity")

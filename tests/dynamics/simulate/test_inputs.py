@@ -51,6 +51,7 @@ def test_a_pulse_as_wide_as_the_spacing_of_the_outputs_acts(spread, float32):
     assert_close(run.ys[:, 0], expected, 0.1 * expected.max())
 
 
+@pytest.mark.thorough
 def test_a_long_run_in_float32_takes_no_more_steps_than_in_float64(float32):
     """The times are rounded by up to 0.004. The run also takes several slices."""
     ts = np.linspace(0, 1e5, 10_001)

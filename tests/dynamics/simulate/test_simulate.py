@@ -116,6 +116,7 @@ def test_the_buffer_grows_for_a_long_delay():
     assert_close(end(network, [1, 0, 0], [230]), [np.cos(690), np.sin(690), heard], 1e-5)
 
 
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_the_run():
     @jax.jit
     def run(time):
@@ -185,6 +186,7 @@ def test_history_functions():
     assert_close(second(steps), 1 - np.exp([-0.7, -0.2]), 1e-6)
 
 
+@pytest.mark.thorough
 def test_a_continued_run_equals_one_run():
     run = HISTORY
     for piece in range(1, 21):
@@ -269,6 +271,7 @@ def test_traced_delays_give_the_right_answer_or_a_code():
         assert_close(ys[0], end(oscillator(delay), HISTORY, [800], 1e-7, 1e-7), 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_long_run_of_one_member_shows_progress_and_hears_ctrl_c(monkeypatch):
     shares = []
 

@@ -165,6 +165,7 @@ def test_the_cycles_singular_value_is_bounded_from_below(period):
     assert np.allclose(matrix @ solution.ravel(), (right / cycle.scale).ravel())
 
 
+@pytest.mark.thorough
 def test_a_trained_network_that_fails_every_global_test():
     network, rng = train(0), np.random.default_rng(0)
     assert abs(np.linalg.eigvals(network.A)).max() > 1 and not je.certify(network).unique

@@ -180,6 +180,7 @@ def test_a_loss_of_ones_own_on_a_wrapped_step():
     assert programs[0] == programs[1]
 
 
+@pytest.mark.thorough
 def test_a_small_slow_entry_beside_a_large_one_in_slices_in_float32(float32, monkeypatch):
     """Linear systems of mixed scale, as a batch, against their transfer function."""
     monkeypatch.setattr(jobs, "SLICE_FLOPS", 1)
@@ -200,6 +201,7 @@ def test_a_small_slow_entry_beside_a_large_one_in_slices_in_float32(float32, mon
     assert len(set(programs)) == 1
 
 
+@pytest.mark.thorough
 def test_a_batch_under_jit_in_float32(float32):
     weights, target = np.array([0.5, -0.8]), 0.6 * WAVE
 

@@ -130,6 +130,7 @@ def test_scarce_smooth_data_is_not_memorised():
     assert rms((found.model(unseen)[0] - wanted)[:, 20:]) < 0.2 * np.std(wanted)
 
 
+@pytest.mark.thorough
 def test_a_periodic_fit_matches_the_orbits_under_new_inputs():
     inputs, unseen = INPUTS[:, :48].reshape(6, 16, 2), UNSEEN[:, :48].reshape(6, 16, 2)
     orbit = je.periodic_orbit(TEACHER, inputs)
@@ -139,6 +140,7 @@ def test_a_periodic_fit_matches_the_orbits_under_new_inputs():
     assert_allclose(found.state, je.periodic_orbit(found.model, inputs).states[:, 0], atol=1e-10)
 
 
+@pytest.mark.thorough
 def test_a_contracting_fit_is_certified_and_loses_nothing_that_the_rate_allows():
     rate = je.certify(TEACHER).contraction
     loose = je.fit(STUDENT, INPUTS, OUTPUTS, key=KEY, contraction=rate + 0.01, restarts=3)

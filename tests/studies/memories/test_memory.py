@@ -101,6 +101,7 @@ def test_an_oscillation_has_not_settled():
     assert je.recall(twin, [[-1], None], patterns=[[[1], [-1]]] * 2).index == 1
 
 
+@pytest.mark.thorough
 def test_proved_patterns_are_recalled_whatever_the_delays(float32):
     sizes = 12, 20, 7, 9
     patterns = random_patterns(0, 4, sizes)
