@@ -5,7 +5,7 @@ from typing import Literal
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
@@ -119,29 +119,51 @@ def orbits(
 
 
 def _rows(orbit: Orbit, of: str) -> Float[np.ndarray, "period channels"]:
+    return chosen_rows(of, orbit.outputs, orbit.states, orbit.period)
+
+
+def chosen_rows(
+    of: str, outputs: PyTree, states: PyTree, count: int
+) -> Float[np.ndarray, "count channels"]:
+    """The outputs or the states at `count` times, with all entries side by side."""
     if of not in ("outputs", "states"):
         raise ValueError(f"of is {of!r}, but 'outputs' or 'states' was expected")
-    leaves = jax.tree.leaves(getattr(orbit, of))
-    return np.hstack([np.reshape(leaf, (orbit.period, -1)) for leaf in leaves])
+    leaves = jax.tree.leaves(outputs if of == "outputs" else states)
+    return np.hstack([np.reshape(leaf, (count, -1)) for leaf in leaves])
 
 
 def draw_channels(
     ax: Axes, values: np.ndarray, noun: str, channels: Sequence[int] | None = None, first: int = 0
 ) -> None:
-    """Draw the columns of `values` against the step. A few get labels, counted from `first`."""
+    """`draw_lines` against the step."""
+    draw_lines(ax, np.arange(len(values)), values, noun, channels, first)
+    ax.set_xlabel("step $k$")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+
+
+def draw_lines(
+    ax: Axes,
+    times: np.ndarray,
+    values: np.ndarray,
+    noun: str,
+    channels: Sequence[int] | None,
+    first: int = 0,
+    linestyle: str = "-",
+) -> None:
+    """Draw the columns of `values`. A few get labels, counted from `first`."""
     channels = chosen("channels", channels, values.shape[1])
     few = len(channels) <= len(COLOURS)
     for place, channel in enumerate(channels):
         ax.plot(
+            times,
             values[:, channel],
+            linestyle=linestyle,
             color=colour(place),
             marker=MARKERS[place] if few and len(values) <= _MOST_MARKED_STEPS + 1 else "",
             markersize=4,
             linewidth=1.5 if few else 0.7,
             label=f"{noun} {first + channel}" if few else None,
         )
-    ax.set_xlabel("step $k$")
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
 
 
 def multipliers(spectrum: Spectrum | Oscillation, ax: Axes | None = None) -> Axes:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import jax
 import numpy as np
 from matplotlib.axes import Axes
 
 from ...core.checks import as_count, require_single, require_type
 from ...dynamics.oscillations.wave import Oscillation
-from .style import COLOURS, axes, chosen, colour, legend
+from .orbits import chosen_rows, draw_lines
+from .style import axes, legend
 
 # Enough for a smooth line, and for the steep flanks of a wave with many harmonics.
 _LEAST_POINTS, _POINTS_A_HARMONIC = 400, 4
@@ -46,24 +46,12 @@ def oscillation(
     require_single("wave", wave.success.shape)
     if not wave.success:
         raise ValueError(f"wave holds nothing to draw ({wave.result})")
-    if of not in ("outputs", "states"):
-        raise ValueError(f"of is {of!r}, but 'outputs' or 'states' was expected")
     periods, period = as_count("periods", periods), float(wave.period)
     points = periods * max(_LEAST_POINTS, _POINTS_A_HARMONIC * len(wave.harmonics))
     times = np.linspace(0, periods * period, points + 1)
-    leaves = jax.tree.leaves(wave.outputs(times) if of == "outputs" else wave(times))
-    values = np.hstack([np.reshape(leaf, (len(times), -1)) for leaf in leaves])
-    channels, noun = chosen("channels", channels, values.shape[1]), of.removesuffix("s")
-    few, ax = len(channels) <= len(COLOURS), axes(ax)
-    for place, channel in enumerate(channels):
-        ax.plot(
-            times,
-            values[:, channel],
-            "-" if wave.stable else "--",
-            color=colour(place),
-            linewidth=1.5 if few else 0.7,
-            label=f"{noun} {channel}" if few else None,
-        )
+    values = chosen_rows(of, wave.outputs(times), wave(times), len(times))
+    ax, noun = axes(ax), of.removesuffix("s")
+    draw_lines(ax, times, values, noun, channels, linestyle="-" if wave.stable else "--")
     kind = "Stable" if wave.stable else "Unstable"
     ax.set(xlabel="time $t$", ylabel=noun, title=f"{kind} oscillation of period {period:.6g}")
     legend(ax)
